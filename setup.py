@@ -1,4 +1,4 @@
-"""Builds the extensions through CMakeLists.txt. Everything else is in pyproject.toml."""
+"""Finds the packages, and builds the extensions through CMake. The rest is in pyproject.toml."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
@@ -53,6 +53,11 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
 
 
 setup(
+    packages=[
+        *find_packages(include=["dstl_ops*"]),
+        "dstl_models",
+        *(f"dstl_models.{name}" for name in find_packages("models")),
+    ],
     ext_modules=[Extension(f"dstl_ops.backends.{name}", sources=[]) for name in MODULES],
     cmdclass={"build_ext": CMakeBuild},
 )
