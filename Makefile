@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: demo test lint sanitize bench gpu
+.PHONY: demo test lint sanitize bench-warm bench gpu
 
 demo: .venv/installed
 	$(BIN)/dstl demo --out runs/demo
@@ -21,15 +21,21 @@ lint: .venv/installed
 sanitize: .venv/installed
 	PYTHON=$(CURDIR)/$(BIN)/python tests/sanitize.sh
 
-# Rewrites this device's part of docs/benchmarks.md.
-bench: .venv/installed
-	mkdir -p build
-	$(BIN)/pytest bench --benchmark-json build/bench.json
-	$(BIN)/python bench/report.py build/bench.json
+# Fills torch.compile's cache for `make bench`. It times nothing, so other work may go on.
+bench-warm: .venv/installed
+	nice $(BIN)/pytest bench --warm
 
-# Uses the Python environment that is active, and no network.
+# Rewrites this device's part of docs/benchmarks.md. With ROWS="lmmd and trained", which is an
+# expression for pytest's -k, it times those rows and keeps the page's others.
+bench: .venv/installed
+	rm -f build/bench.jsonl
+	$(BIN)/pytest bench -k "$(ROWS)"
+	$(BIN)/python bench/report.py $(if $(ROWS),,--replace)
+
+# Uses the Python environment that is active, and no network. A failed check does not stop the
+# timing. See docs/gpu-runs.md.
 gpu:
-	PYTHON=$(PYTHON) bench/gpu.sh
+	export PYTHON=$(PYTHON); bench/gpu.sh check; checked=$$?; bench/gpu.sh time && exit $$checked
 
 .venv/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv

@@ -1,58 +1,78 @@
-"""Times forward and backward, and records beside each time what report.py needs."""
+"""The options of `pytest bench`, the order of its rows, and the fixture that times one."""
 
 import gc
-import math
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import machine
 import pytest
 import torch
+from harness import machine, results
+from harness.race import Contender, race
+from torch import Tensor
 
-SECONDS_PER_CASE = 0.4
-LEAST_ROUNDS, MOST_ROUNDS = 3, 2000
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("bench")
+    group.addoption(
+        "--results", type=Path, default=results.DEFAULT_FILE, help="the file to add rows to"
+    )
+    group.addoption("--warm", action="store_true", help="fill the compilers' caches, time nothing")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "row(op, rank): rows of a lower rank run first")
+    # torch.compile writes out every graph for any log handler, and pytest would give it one.
+    config.pluginmanager.set_blocked("logging-plugin")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Within a rank the ops take turns, so that a run which is cut short has some rows of each."""
+    seen: Counter[tuple[str, int]] = Counter()
+
+    def place(item: pytest.Item) -> tuple[int, int]:
+        op, rank = next(item.iter_markers("row")).args
+        seen[op, rank] += 1
+        return rank, seen[op, rank]
+
+    items.sort(key=place)
 
 
 @pytest.fixture(autouse=True)
-def fresh_start() -> Iterator[None]:
-    """The same inputs for every contender, and torch.compile specialised to each shape."""
+def fresh_start() -> None:
+    """The same inputs in every run, and no compiled code left over from another row."""
     torch.manual_seed(0)
     torch.compiler.reset()
     gc.collect()
-    yield
 
 
 @pytest.fixture
-def measure(benchmark: Any) -> Callable[..., None]:
-    def run(
-        step: Callable[[], object], op: str, shape: str, contender: str, **facts: float
-    ) -> None:
-        def finished() -> None:
-            step()
-            machine.synchronize()
+def measure(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """Races the contenders and saves the row. The test then fails if any of them did."""
+    options = request.config.option
+    op = next(request.node.iter_markers("row")).args[0]
+    # Before the row changes the thread count or the back end.
+    device = None if options.warm else machine.survey()
 
-        if benchmark.disabled:  # one call, which fills torch.compile's cache
-            benchmark(finished)
+    def run(
+        kind: str,
+        shape: str,
+        contenders: dict[str, Contender],
+        truth: Callable[[], Sequence[Tensor] | None] = lambda: None,
+        work: tuple[str, float] | None = None,
+        judge: Callable[[dict[str, results.Timing]], list[str]] = lambda timings: [],
+    ) -> None:
+        if device is None:
+            for contender in contenders.values():
+                if contender.compiles:
+                    contender.step()
             return
-        finished()
-        start = time.perf_counter()
-        finished()
-        rounds = math.ceil(SECONDS_PER_CASE / (time.perf_counter() - start))
-        rounds = min(max(rounds, LEAST_ROUNDS), MOST_ROUNDS)
-        benchmark.group = f"{op} {shape}"
-        benchmark.pedantic(finished, rounds=rounds, warmup_rounds=rounds // 4)
-        facts["peak_bytes"] = machine.peak_bytes(finished)
-        benchmark.extra_info.update(facts, op=op, shape=shape, contender=contender)
+        timings, failures = race(contenders, truth())
+        failures += judge(timings)
+        results.append(
+            options.results, results.Row(op, kind, shape, device, timings, failures, work)
+        )
+        if failures:
+            pytest.fail("; ".join(failures), pytrace=False)
 
     return run
-
-
-def pytest_benchmark_update_json(output_json: dict[str, Any]) -> None:
-    output_json["device"] = {
-        "type": machine.DEVICE.type,
-        "name": machine.describe(),
-        "torch": torch.__version__,
-        "fma_rate": machine.fma_rate(),
-        "copy_rate": machine.copy_rate(),
-    }

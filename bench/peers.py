@@ -3,17 +3,25 @@
 Each is set to five Gaussians at the bandwidths of our default, so it does the same job.
 """
 
-from typing import Any
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
-import pytest
 import rivals
 import torch
+from harness.machine import ON_GPU
 from torch import Tensor
-from workloads import Loss
+
+Loss = Callable[..., Tensor]
+
+# Past these sizes a peer needs gigabytes, or takes many times as long as the fastest rival.
+MOST_PAIRS = 5e6  # N², for those that keep a matrix per Gaussian
+MOST_DIFFERENCES = 4e8  # N²d, for KeOps on a CPU
 
 
 def pytorch_adapt(op: str) -> Loss:
-    layers = pytest.importorskip("pytorch_adapt.layers")
+    layers = import_module("pytorch_adapt.layers")
     if op == "coral":
         return layers.CORALLoss()
     # JMMD takes the same call with lists. This peer has no kernel count per layer.
@@ -25,11 +33,11 @@ def pytorch_adapt(op: str) -> Loss:
 
 
 def skada(op: str) -> Loss:
-    return pytest.importorskip("skada.deep.losses").deepcoral_loss
+    return import_module("skada.deep.losses").deepcoral_loss
 
 
 def geomloss(op: str) -> Loss:
-    keops = pytest.importorskip("pykeops.torch")
+    keops = import_module("pykeops.torch")
 
     def kernel(x: Tensor, y: Tensor, **unused: Any) -> Any:
         distance = keops.LazyTensor(x[..., None, :]).sqdist(keops.LazyTensor(y[..., None, :, :]))
@@ -39,7 +47,7 @@ def geomloss(op: str) -> Loss:
             total = total + term
         return total
 
-    half = pytest.importorskip("geomloss").SamplesLoss("gaussian", kernel=kernel, backend="online")
+    half = import_module("geomloss").SamplesLoss("gaussian", kernel=kernel, backend="online")
 
     def loss(source: Tensor, target: Tensor) -> Tensor:
         scale = rivals.bandwidth(torch.cat([source, target])).rsqrt()
@@ -48,9 +56,31 @@ def geomloss(op: str) -> Loss:
     return loss
 
 
-# The losses that each has.
+class Peer(NamedTuple):
+    build: Callable[[str], Loss]
+    modules: list[str]
+    ops: list[str]
+    has_our_value: bool = False
+    """The others scale the loss or choose the bandwidth in their own way."""
+
+
 PEERS = {
-    "pytorch-adapt": (pytorch_adapt, ["mk_mmd", "jmmd", "coral", "cor_mmd"]),
-    "skada": (skada, ["coral"]),
-    "geomloss": (geomloss, ["mk_mmd"]),
+    "pytorch-adapt": Peer(pytorch_adapt, ["pytorch_adapt"], ["mk_mmd", "jmmd", "coral", "cor_mmd"]),
+    "skada": Peer(skada, ["skada", "skorch"], ["coral"]),
+    "geomloss": Peer(geomloss, ["geomloss", "pykeops"], ["mk_mmd"], has_our_value=True),
 }
+
+
+def installed(op: str, rows: int, width: int) -> dict[str, Peer]:
+    """The peers that are here, have this loss, and can take this size."""
+
+    def fits(name: str) -> bool:
+        if name == "geomloss":
+            return ON_GPU or rows**2 * width <= MOST_DIFFERENCES
+        return op == "coral" or rows**2 <= MOST_PAIRS
+
+    return {
+        name: peer
+        for name, peer in PEERS.items()
+        if op in peer.ops and fits(name) and all(map(find_spec, peer.modules))
+    }

@@ -1,6 +1,7 @@
 """The ops as a PyTorch user could write them, at their default settings and without checks.
 
 None centres its features or guards against cancellation, so each is as fast as its form allows.
+Each computes in the dtype of its inputs throughout. In float64 they are the truth for the errors.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def class_weights(labels: Tensor, probs: Tensor) -> Tensor:
     counts = one_hot.sum(0)
     shared = (counts > 0) & (probs.argmax(1, keepdim=True) == every_class).any(0)
     weights = torch.cat([one_hot / counts.clamp(min=1), -probs / probs.sum(0)])
-    return weights * (shared * shared.sum().clamp(min=1).rsqrt())
+    return weights * (shared * shared.sum(dtype=probs.dtype).clamp(min=1).rsqrt())
 
 
 def domain_weights(source: Tensor, target: Tensor) -> Tensor:
@@ -124,11 +125,8 @@ def hand_gradient(source: Tensor, target: Tensor, *classes: Tensor) -> Tensor:
     return _HandGradient.apply(torch.cat([source, target]), weights)
 
 
-PLAIN = {"lmmd": lmmd, "mk_mmd": mk_mmd, "jmmd": jmmd, "coral": coral, "cor_mmd": cor_mmd}
-
-
-def broadcast(op: str) -> Callable[..., Tensor]:
-    return partial(PLAIN[op], distances=broadcast_distances)
+def published_form(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return partial(loss, distances=broadcast_distances)
 
 
 def step(gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,68 +1,91 @@
 """What the kernels gain in a whole training step, and CoMMDA's features against a loop."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
-import machine
 import numpy as np
 import pytest
 import rivals
 import torch
+from dstl_models import features
+from harness import machine
+from harness.race import Contender, compiled
+from harness.results import OURS
+from scipy import stats
+from torch import Tensor
+from workloads.cases import HEADLINE, MAIN, REST
+from workloads.training import ROWS, WINDOW, training_step
 
 import dstl_ops
 
-stats = pytest.importorskip("scipy.stats", reason="needs the extra [models]")
-pytest.importorskip("tqdm", reason="needs the extra [models]")
-
-from dstl_models import features  # noqa: E402
-from dstl_models.networks import NETWORKS, WIDTH  # noqa: E402
-from dstl_models.settings import Settings  # noqa: E402
-from dstl_models.training import Batch, Trainer  # noqa: E402
-
 Measure = Callable[..., None]
-ROWS, CLASSES, WINDOW = 32, 9, 2048
-# In place of our LMMD: the form that is pasted from paper repositories, and the best plain one.
-LOSSES = {"broadcast": rivals.broadcast_distances, "Gram form": rivals.gram_distances}
+Step = Callable[[], object]
 
 
-def backend_of(contender: str) -> AbstractContextManager[object]:
-    return dstl_ops.use_backend("reference") if contender == "reference" else nullcontext()
+def with_plain_ops(step: Step, loss: Callable[..., Tensor], layer: Callable[..., Tensor]) -> Step:
+    """The step with this LMMD and this ConvLSTM layer in place of ours."""
+
+    def replaced() -> None:
+        calls = []
+
+        def lmmd(*tensors: Tensor, **keywords: Any) -> Tensor:
+            calls.append(keywords)
+            return loss(*tensors)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dstl_ops, "lmmd", lmmd)
+            patch.setattr(dstl_ops.nn.SAConvLSTM1d, "forward", lambda *x: (layer(*x), None))
+            step()
+        assert calls, "the step does not call dstl_ops.lmmd by that name, so it was not replaced"
+
+    return replaced
 
 
+def in_a_cuda_graph(step: Step) -> Step:
+    """Captures the step in its first call, and replays it. A rehearsal has no graphs."""
+    if not machine.ON_GPU:
+        return step
+
+    @cache
+    def captured() -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # The outer block also restores the current stream if the capture fails.
+        with torch.cuda.stream(stream):
+            for _ in range(3):  # Compilers, cuDNN and Adam set themselves up in the first steps.
+                step()
+            with torch.cuda.graph(graph, stream=stream):
+                step()
+        return graph
+
+    return lambda: captured().replay()
+
+
+@pytest.mark.parametrize("launch", ["CUDA graph", "eager"] if machine.GPU_PLAN else ["eager"])
 @pytest.mark.parametrize(
-    ("method", "contender"),
-    [(m, c) for m in ("lmmd", "dstln") for c in ("dstl_ops", "reference")]
-    + [("lmmd", loss) for loss in LOSSES],
+    "method",
+    [
+        pytest.param(method, marks=pytest.mark.row("training step", rank))
+        for method, rank in [("lmmd", HEADLINE), ("dstln", MAIN)]
+    ],
+    ids=str,
 )
-def test_training_step(
-    measure: Measure, monkeypatch: pytest.MonkeyPatch, method: str, contender: str
-) -> None:
-    settings = Settings.of(method=method, device=str(machine.DEVICE))
-    trainer = Trainer(NETWORKS[settings.network](channels=1, classes=CLASSES), settings)
-    labels = torch.arange(ROWS) % CLASSES
-    batch = Batch(torch.randn(2 * ROWS, 1, WINDOW), labels, labels)
-    if contender in LOSSES:
-        loss = partial(rivals.lmmd, distances=LOSSES[contender])
-        monkeypatch.setattr(dstl_ops, "lmmd", lambda *tensors, **_: loss(*tensors))
-    with backend_of(contender):
-        shape = f"{method} on {settings.network}, {ROWS} + {ROWS} windows"
-        measure(lambda: trainer.step(batch, 0.5), "training step", shape, contender)
+def test_training_step(measure: Measure, method: str, launch: str) -> None:
+    def contender(*ops: Callable[..., Tensor]) -> Step:
+        step = with_plain_ops(training_step(method), *ops) if ops else training_step(method)
+        return in_a_cuda_graph(step) if launch == "CUDA graph" else step
 
-
-@pytest.mark.parametrize("contender", ["dstl_ops", "reference", *LOSSES])
-def test_loss_of_that_step(measure: Measure, contender: str) -> None:
-    source, target = (torch.randn(ROWS, WIDTH, requires_grad=True) for _ in range(2))
-    arguments = source, target, torch.arange(ROWS) % CLASSES, torch.randn(ROWS, CLASSES).softmax(1)
-    loss = partial(dstl_ops.lmmd, detach_bandwidth=False)
-    if contender in LOSSES:
-        loss = partial(rivals.lmmd, distances=LOSSES[contender])
-
-    def step() -> None:
-        torch.autograd.grad(loss(*arguments), [source, target])
-
-    with backend_of(contender):
-        measure(step, "training step", f"its LMMD alone, {ROWS} + {ROWS} rows", contender)
+    plain = rivals.lmmd, rivals.layer
+    contenders = {
+        OURS: Contender(contender(), "ours"),
+        "eager": Contender(contender(*plain), "rival"),
+        "compiled": Contender(contender(*map(compiled, plain)), "rival", compiles=True),
+        "published form": Contender(
+            contender(rivals.published_form(rivals.lmmd), rivals.layer), "other"
+        ),
+    }
+    measure(launch, f"{method}, {ROWS} + {ROWS} windows of {WINDOW}", contenders)
 
 
 def features_of(x: np.ndarray) -> list[float]:
@@ -87,10 +110,13 @@ def features_of(x: np.ndarray) -> list[float]:
     ]
 
 
-@pytest.mark.parametrize("contender", ["dstl_ops", "NumPy and SciPy loop"])
-def test_features(measure: Measure, contender: str) -> None:
+@pytest.mark.row("CoMMDA's features", REST)
+@pytest.mark.skipif(machine.GPU_PLAN, reason="these features are computed on the CPU")
+def test_features(measure: Measure) -> None:
     windows = torch.randn(16, 21, WINDOW)
-    extract = partial(features.extract, windows)
-    if contender != "dstl_ops":
-        extract = partial(np.apply_along_axis, features_of, -1, windows.numpy())
-    measure(extract, "CoMMDA's features", f"16 windows of 21 × {WINDOW}", contender)
+    loop = partial(np.apply_along_axis, features_of, -1, windows.numpy())
+    contenders = {
+        OURS: Contender(partial(features.extract, windows), "ours"),
+        "NumPy and SciPy loop": Contender(loop, "other"),
+    }
+    measure("random, float32", f"16 windows of 21 × {WINDOW}", contenders)

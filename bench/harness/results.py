@@ -1,0 +1,88 @@
+"""A timed row, and the file that holds rows: one line of JSON each, added as the row ends."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_FILE = Path(__file__).resolve().parents[2] / "build" / "bench.jsonl"
+
+OURS, SPREAD_OUT, IN_COMPILE = "dstl_ops", "dstl_ops, spread out", "dstl_ops in compile"
+
+# The speed-up is over the fastest "rival". A "derived" contender is PyTorch with our own algebra,
+# which a second figure includes. Any "other" is only shown.
+Role = Literal["ours", "rival", "derived", "other"]
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    name: str
+    torch: str
+    ceilings: dict[str, float] = field(compare=False)
+    """Operations per second by precision, and bytes per second under "copy"."""
+
+
+@dataclass
+class Timing:
+    role: Role
+    seconds: float
+    error: float | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass
+class Row:
+    op: str
+    kind: str
+    shape: str
+    machine: Machine
+    timings: dict[str, Timing]
+    failures: list[str] = field(default_factory=list)
+    work: tuple[str, float] | None = None
+    """The ceiling that bounds a call, and the operations or bytes that it needs."""
+
+    def fastest(self, *roles: Role) -> Timing | None:
+        chosen = [timing for timing in self.timings.values() if timing.role in roles]
+        return min(chosen, key=lambda timing: timing.seconds, default=None)
+
+    def speedup(self, *roles: Role) -> float | None:
+        """Over the fastest rival, or contender of these further roles."""
+        rival = self.fastest("rival", *roles)
+        if rival is None or OURS not in self.timings:
+            return None
+        return rival.seconds / self.timings[OURS].seconds
+
+
+def _line(row: Row) -> str:
+    return json.dumps(asdict(row), ensure_ascii=False) + "\n"
+
+
+def append(path: Path, row: Row) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A run that was killed may have left half a line, which must not swallow this one.
+    is_cut = path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
+    with path.open("a", encoding="utf-8") as file:
+        file.write("\n" * is_cut + _line(row))
+
+
+def write(path: Path, rows: Iterable[Row]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(map(_line, rows)), encoding="utf-8")
+
+
+def read(*paths: Path) -> list[Row]:
+    """The last result of each row. A missing file has none, and half a line is passed over."""
+    rows = {}
+    for path in filter(Path.exists, paths):
+        for line in path.read_bytes().splitlines():
+            try:
+                fields = json.loads(line)
+            except ValueError:
+                continue
+            fields["machine"] = Machine(**fields["machine"])
+            fields["timings"] = {name: Timing(**x) for name, x in fields["timings"].items()}
+            row = Row(**fields)
+            rows[row.op, row.kind, row.shape] = row
+    return list(rows.values())

@@ -1,0 +1,101 @@
+"""Each op, forward and backward through the public call, beside its rivals."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from harness import machine
+from harness.race import Contender, compiled
+from harness.results import IN_COMPILE, OURS, SPREAD_OUT, Timing
+from torch import Tensor
+from workloads.cases import CASES, OTHER_SETTINGS, SETTINGS, Case, Setting
+from workloads.ops import OPS, Call, Function
+
+import dstl_ops
+
+# In full precision, a rival that is further than this from float64 computes something else.
+RIVAL_TOLERANCE = 1e-2
+
+
+def with_cuda_graphs(function: Function) -> Function:
+    graphed = compiled(function, mode="reduce-overhead")
+
+    def call(*arguments: Any) -> Any:
+        # This tells torch that the last call's results may be overwritten.
+        torch.compiler.cudagraph_mark_step_begin()
+        return graphed(*arguments)
+
+    return call
+
+
+def plain_forms(plain: Function, setting: Setting) -> Iterator[tuple[str, Function]]:
+    forms = {"eager": lambda function: function, "compiled": compiled}
+    if machine.GPU_PLAN:
+        forms["reduce-overhead"] = with_cuda_graphs
+    for name, wrap in forms.items():
+        yield name, wrap(plain)
+    if setting.dtype is torch.bfloat16:
+        for name, wrap in forms.items():
+            yield (
+                f"{name}, autocast",
+                torch.autocast(machine.DEVICE.type, setting.dtype)(wrap(plain)),
+            )
+
+
+def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
+    op, setting = OPS[case.op], SETTINGS[case.setting]
+    step = partial(call.step, with_gradient=setting.with_gradient)
+    yield OURS, Contender(step(op.ours), "ours", shows_memory=True)
+    if case.inputs == "collapsed":
+        spread_out = op.call(replace(case, inputs="spread out")).to(setting.dtype)
+        other_step = spread_out.step(op.ours, setting.with_gradient)
+        yield SPREAD_OUT, Contender(other_step, "ours", is_comparable=False)
+    if case.in_compile:
+        yield IN_COMPILE, Contender(step(compiled(op.ours, fullgraph=True)), "ours", compiles=True)
+    if op.plain_fits(case):
+        for name, form in plain_forms(op.plain, setting):
+            compiles = not name.startswith("eager")
+            yield name, Contender(step(form), "rival", compiles, shows_memory=name == "eager")
+        for extra in op.extras(case):
+            yield (
+                extra.name,
+                Contender(step(extra.function), extra.role, False, extra.is_comparable),
+            )
+    if machine.GPU_PLAN:
+        on_triton = dstl_ops.use_backend("triton")(step(op.ours))
+        yield "dstl_ops on Triton", Contender(on_triton, "ours", compiles=True)
+
+
+def inaccuracies(setting: Setting, timings: dict[str, Timing]) -> list[str]:
+    """A time means nothing if the result is wrong, be it ours or a rival's."""
+    ours = setting.tolerance + torch.finfo(setting.dtype).eps
+    if "eager" in timings and setting.dtype.itemsize >= 4:
+        ours = max(ours, 2 * (timings["eager"].error or 0))
+    rivals = RIVAL_TOLERANCE if setting.tolerance <= Setting.tolerance else None
+    bounds = {name: ours if x.role == "ours" else rivals for name, x in timings.items()}
+    return [
+        f"{name} has an error of {x.error:.1e}, above {bound:.1e}"
+        for name, x in timings.items()
+        if (bound := bounds[name]) and x.error is not None and not x.error <= bound
+    ]
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, id=x.id, marks=pytest.mark.row(x.op, x.rank)) for x in CASES]
+)
+def test_op(measure: Callable[..., None], case: Case) -> None:
+    op, setting = OPS[case.op], SETTINGS[case.setting]
+    call = op.call(case).to(setting.dtype)
+
+    def truth() -> Sequence[Tensor] | None:
+        if not op.plain_fits(case):
+            return None
+        return call.to(torch.float64).step(op.plain, setting.with_gradient)()
+
+    shape = op.describe(case) + f", {case.setting}" * (case.setting in OTHER_SETTINGS)
+    with machine.matmul_precision(setting.matmul_precision), setting.context():
+        field = dict(contenders(case, call))
+        measure(case.kind, shape, field, truth, op.work(case), partial(inaccuracies, setting))

@@ -1,0 +1,1 @@
+"""What is timed: the ops, their inputs, and the list of rows."""

@@ -1,0 +1,193 @@
+"""For each op: our call, the plain PyTorch that it races, its arguments, and the work it needs."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import peers
+import rivals
+import torch
+from harness.machine import DEVICE
+from harness.results import Role
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+import dstl_ops
+
+from . import features
+from .cases import LAYER, LOSSES, SETTINGS, STEP, Case
+
+Function = Callable[..., Any]
+
+# Past these sizes a contender needs tens of gigabytes, or many times as long as the fastest.
+MOST_PAIRS = 1e8  # N², for any PyTorch form of an MMD
+MOST_DIFFERENCES = 2e7  # N²d, for the published form
+
+# Forward reads five values per cell and writes two. Backward reads seven and writes five.
+VALUES_MOVED_PER_CELL = 19
+
+
+class Call(NamedTuple):
+    """An op's arguments, and the gradients of its results unless that is a scalar."""
+
+    arguments: list[Any]
+    upstream: list[Tensor] | None = None
+
+    def to(self, dtype: torch.dtype) -> "Call":
+        """A copy on the device under test, with its floats in `dtype`."""
+
+        def convert(x: Any) -> Any:
+            if isinstance(x, torch.nn.Module):
+                return copy.deepcopy(x).to(DEVICE, dtype)
+            if not isinstance(x, Tensor):
+                return x
+            moved = x.detach().to(DEVICE, dtype if x.is_floating_point() else None, copy=True)
+            return moved.requires_grad_(x.requires_grad)
+
+        return Call(tree_map(convert, self.arguments), tree_map(convert, self.upstream))
+
+    def step(self, function: Function, with_gradient: bool) -> Callable[[], Any]:
+        """What is timed. It returns the gradients, or without them the results."""
+        arguments, upstream = self
+        if not with_gradient:
+            return torch.no_grad()(lambda: tree_leaves(function(*arguments)))
+        tensors = [
+            tensor
+            for x in tree_leaves(arguments)
+            for tensor in (x.parameters() if isinstance(x, torch.nn.Module) else [x])
+        ]
+        leaves = [x for x in tensors if x.requires_grad]
+        return lambda: torch.autograd.grad(function(*arguments), leaves, upstream)
+
+
+class Extra(NamedTuple):
+    """A contender beside our call and the plain form."""
+
+    name: str
+    function: Function
+    role: Role
+    is_comparable: bool = True
+
+
+@dataclass(frozen=True)
+class Op:
+    ours: Function
+    plain: Function
+    call: Callable[[Case], Call]
+    """In float32 on the CPU."""
+    describe: Callable[[Case], str]
+    work: Callable[[Case], tuple[str, float] | None] = lambda case: None
+    """As `Row.work` has it."""
+    extras: Callable[[Case], Iterator[Extra]] = lambda case: iter(())
+    plain_fits: Callable[[Case], bool] = lambda case: True
+
+
+def _loss_call(case: Case) -> Call:
+    source, target, labels, source_probs, target_probs = features.for_case(case)
+    source, target = source.requires_grad_(), target.requires_grad_()
+    if case.op == "jmmd":
+        return Call(
+            [[source, source_probs.requires_grad_()], [target, target_probs.requires_grad_()]]
+        )
+    return Call([source, target, *([labels, target_probs] if case.op == "lmmd" else [])])
+
+
+def _describe_loss(case: Case) -> str:
+    n, m, width = case.shape
+    has_classes = case.op in ("lmmd", "jmmd") or case.inputs == "collapsed"
+    return f"{n} + {m} × {width}" + f", {case.classes} classes" * (
+        has_classes and case.classes != 10
+    )
+
+
+def _loss_work(case: Case) -> tuple[str, float] | None:
+    """The operations of the matrix products that the loss and its gradient cannot do without."""
+    n, m, width = case.shape
+    operations = 3 * (n + m) * width * (min(n + m, width) if case.op == "coral" else n + m)
+    ceiling = SETTINGS[case.setting].ceiling
+    return (ceiling, operations) if ceiling else None
+
+
+def _loss_fits(case: Case) -> bool:
+    return case.op == "coral" or sum(case.shape[:2]) ** 2 <= MOST_PAIRS
+
+
+def _terms_apart(source: Tensor, target: Tensor) -> Tensor:
+    return dstl_ops.coral(source, target) + dstl_ops.mk_mmd(source, target)
+
+
+def _mse(source: Tensor, target: Tensor, *classes: Tensor) -> Tensor:
+    return torch.nn.functional.mse_loss(source, target)
+
+
+def _loss_extras(case: Case) -> Iterator[Extra]:
+    op, rows, width = case.op, sum(case.shape[:2]), case.shape[2]
+    if op in ("lmmd", "mk_mmd"):
+        yield Extra("hand gradient", rivals.hand_gradient, "derived")
+    if op == "coral" and rows <= 2 * width:
+        yield Extra("dual form", rivals.dual_coral, "derived")
+    if case.setting != "float32" or case.inputs == "untuned":
+        return
+    if op != "coral" and rows**2 * width <= MOST_DIFFERENCES:
+        yield Extra("published form", rivals.published_form(getattr(rivals, op)), "other")
+    if op == "cor_mmd":
+        yield Extra("terms apart", _terms_apart, "other")
+    if op == "lmmd" and case.shape == (32, 32, 256):
+        yield Extra("mse_loss", _mse, "other", is_comparable=False)
+    for name, peer in peers.installed(op, rows, width).items():
+        yield Extra(name, peer.build(op), "rival", peer.has_our_value)
+
+
+def _loss(name: str) -> Op:
+    ours, plain = getattr(dstl_ops, name), getattr(rivals, name)
+    return Op(ours, plain, _loss_call, _describe_loss, _loss_work, _loss_extras, _loss_fits)
+
+
+def _step_call(case: Case) -> Call:
+    batch, channels, length = case.shape
+    sizes = (batch, 4 * channels, length), case.shape, (4, 2, 7)
+    arguments = [torch.randn(size, requires_grad=True) for size in sizes]
+    return Call(arguments, [torch.randn(case.shape) for _ in range(2)])
+
+
+def _step_work(case: Case) -> tuple[str, float] | None:
+    setting = SETTINGS[case.setting]
+    moved = VALUES_MOVED_PER_CELL * math.prod(case.shape) * setting.dtype.itemsize
+    return ("copy", moved) if setting.ceiling else None
+
+
+def _layer_call(case: Case) -> Call:
+    batch, steps, inputs, length, channels, taps, stride = case.shape
+    module = dstl_ops.nn.SAConvLSTM1d(inputs, channels, taps, stride=stride)
+    # One channel is a raw signal, which takes no gradient.
+    frames = torch.randn(batch, steps, inputs, length, requires_grad=inputs > 1)
+    return Call([module, frames], [torch.randn(batch, steps, channels, math.ceil(length / stride))])
+
+
+def _our_layer(module: torch.nn.Module, frames: Tensor) -> Tensor:
+    return module(frames)[0]
+
+
+def _describe_sizes(template: str, case: Case) -> str:
+    return template.format(*case.shape)
+
+
+OPS = {
+    **{name: _loss(name) for name in LOSSES},
+    STEP: Op(
+        dstl_ops.sa_convlstm_step,
+        rivals.step,
+        _step_call,
+        partial(_describe_sizes, "[{}, {}, {}]"),
+        _step_work,
+    ),
+    LAYER: Op(
+        _our_layer,
+        rivals.layer,
+        _layer_call,
+        partial(_describe_sizes, "[{}, {}, {}, {}], {}@{}, stride {}"),
+    ),
+}
