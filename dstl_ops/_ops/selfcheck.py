@@ -1,0 +1,231 @@
+"""`python -m dstl_ops --check`: a back end against the reference in float64, on every path.
+
+The public package comes in as the argument `api`, because it imports this one.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, bfloat16, float16, float32, float64
+
+STEP, LAYER = "sa_convlstm_step", "SAConvLSTM1d"
+CLASSES = 3
+SECONDS_PER_TIMING = 0.05
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: tuple[int, ...]
+    """A loss's source rows, target rows and features. Otherwise B, H, L, and then K and stride."""
+    dtype: torch.dtype = float32
+    collapsed: bool = False
+    """Whether the rows of a class nearly coincide, as they do after training."""
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        words = [self.op, "x".join(map(str, self.shape))]
+        words += [str(self.dtype).removeprefix("torch.")] * (self.dtype is not float32)
+        words += ["collapsed"] * self.collapsed
+        return " ".join([*words, *(f"{name}={value}" for name, value in self.keywords.items())])
+
+
+_LIVE_BANDWIDTH = {"detach_bandwidth": False}
+
+# No size is a multiple of a tile, so that every kernel meets a ragged edge.
+_EVERYWHERE = [
+    # Small batches, which a GPU does row by row.
+    Case("lmmd", (33, 30, 250)),
+    Case("cor_mmd", (33, 30, 250)),
+    Case("mk_mmd", (301, 301, 70), keywords={"estimator": "linear"}),
+    # Tiles, and tiles so few and deep that several blocks or threads share each sum.
+    Case("lmmd", (150, 131, 70), collapsed=True, keywords=_LIVE_BANDWIDTH),
+    Case("jmmd", (150, 131, 70)),
+    Case("mk_mmd", (70, 61, 2201), keywords={"estimator": "unbiased"}),
+    Case("lmmd", (150, 131, 70), bfloat16),
+    Case("mk_mmd", (150, 131, 70), float16, collapsed=True),
+    Case("cor_mmd", (150, 131, 70), float64),
+    # CORAL through pairs of rows, through covariances, and through very small ones.
+    Case("coral", (380, 330, 730)),
+    Case("coral", (9001, 8000, 130)),
+    Case("coral", (700, 450, 3)),
+    Case(STEP, (17, 33, 301)),
+    Case(STEP, (1, 3, 1101), bfloat16),
+    Case(LAYER, (7, 20, 513, 32, 8)),
+    Case(LAYER, (3, 9, 50, 3, 1)),
+]
+
+
+def cases(panel_rows: int) -> list[Case]:
+    """For a back end that takes at most `panel_rows` rows in one panel of pairs."""
+    rows = panel_rows // 2 + 37, panel_rows // 2 - 2
+    return [
+        *_EVERYWHERE,
+        # Several panels. From 256 features on, a GPU's tiles are 128 wide.
+        Case("jmmd", (*rows, 9)),
+        Case("lmmd", (*rows, 261), collapsed=True),
+        Case("mk_mmd", (*rows, 261)),
+    ]
+
+
+PANEL_ROWS = {"cuda": 3072, "cpu": 1536}  # The most that any device of the type takes.
+
+
+class Results(NamedTuple):
+    values: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+
+
+def prepare(
+    api: ModuleType, case: Case, device: torch.device, dtype: torch.dtype | None = None
+) -> Callable[[], Results]:
+    """The case's forward and backward pass. With a `dtype`, the same inputs are widened to it."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator)
+
+    def place(x: Tensor) -> Tensor:
+        return x.to(case.dtype).to(dtype or case.dtype).to(device)
+
+    build = {STEP: _step, LAYER: _layer}.get(case.op, _loss)
+    function, inputs, upstream = build(api, case, normal, place)
+    leaves = [place(x).requires_grad_() for x in inputs]
+    seeds = [place(x) for x in upstream] or None
+
+    def run() -> Results:
+        values = function(*leaves)
+        return Results([x.detach() for x in values], torch.autograd.grad(values, leaves, seeds))
+
+    return run
+
+
+_Normal = Callable[..., Tensor]
+_Place = Callable[[Tensor], Tensor]
+# A function, its inputs, and the gradients of its results unless that is one scalar.
+_Problem = tuple[Callable[..., Sequence[Tensor]], list[Tensor], list[Tensor]]
+
+
+def _loss(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
+    n, m, width = case.shape
+    logits = 4 * normal(n + m, CLASSES)
+    labels, probs, features = logits.argmax(1), logits.softmax(1), normal(n + m, width)
+    if case.collapsed:
+        features = normal(CLASSES, width)[labels] + 0.02 * features
+    # The domains differ enough that the loss does not cancel, so its error can be relative.
+    inputs = [features[:n], 1.2 * features[n:] + 0.5]
+    loss, keywords = getattr(api, case.op), case.keywords
+    if case.op == "jmmd":
+        inputs += probs.split([n, m])
+        return lambda *x: [loss(x[::2], x[1::2], **keywords)], inputs, []
+    target_probs = place(probs[n:])
+    classes = [labels[:n].to(target_probs.device), target_probs] if case.op == "lmmd" else []
+    return lambda *x: [loss(*x, *classes, **keywords)], inputs, []
+
+
+def _step(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
+    batch, channels, length = case.shape
+    inputs = [normal(batch, 4 * channels, length), normal(*case.shape), normal(4, 2, 7) / 3]
+    return api.sa_convlstm_step, inputs, [normal(*case.shape), normal(*case.shape)]
+
+
+def _layer(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
+    (batch, channels, length, taps, stride), steps = case.shape, 3
+    layer = api.nn.SAConvLSTM1d(2, channels, taps, stride=stride)
+    weights = {
+        name: normal(*x.shape) / math.sqrt(x[0].numel()) for name, x in layer.named_parameters()
+    }
+
+    def function(frames: Tensor, *values: Tensor) -> list[Tensor]:
+        parameters = dict(zip(weights, values, strict=True))
+        return [torch.func.functional_call(layer, parameters, frames)[0]]
+
+    inputs = [normal(batch, steps, 2, length), *weights.values()]
+    return function, inputs, [normal(batch, steps, channels, math.ceil(length / stride))]
+
+
+def errors(found: Results, truth: Results) -> list[float]:
+    """Of the values and of the gradients, each the largest of any tensor by relative norm."""
+
+    def error(x: Tensor, true: Tensor) -> Tensor:
+        return torch.dist(x.cpu().double(), true.cpu()) / float(true.norm())
+
+    # Tensor.max passes a NaN on, where Python's max may drop it.
+    return [
+        float(torch.stack([error(x, true) for x, true in zip(*pair, strict=True)]).max())
+        for pair in zip(found, truth, strict=True)
+    ]
+
+
+def bounds(case: Case) -> tuple[float, float]:
+    """Of the values and of the gradients, from docs/behaviour.md and docs/convlstm.md."""
+    rounding = torch.finfo(case.dtype).eps
+    if case.op in (STEP, LAYER):
+        return 1e-5 + rounding, 1e-5 + rounding
+    if case.dtype.itemsize == 2:
+        return 1e-3, 3e-3 + rounding
+    return (1e-10, 1e-10) if case.dtype is float64 else (1e-4, 1e-4)
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The least time of as many calls as fit into a moment, and at least one."""
+    times: list[float] = []
+    while sum(times) < SECONDS_PER_TIMING:
+        start = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _compare(api: ModuleType, name: str, device: torch.device, case: Case) -> tuple[str, str]:
+    """The figures of a line, and what is wrong, if anything."""
+    reference, ours = prepare(api, case, device, float64), prepare(api, case, device)
+    with api.use_backend("reference"):
+        truth = reference()
+        reference_seconds = _seconds(reference, device)
+    with api.use_backend(name):
+        found, again = ours(), ours()
+        seconds = _seconds(ours, device)
+
+    found_errors = errors(found, truth)
+    faults = [
+        f"the {part}'s error is above {bound:.0e}"
+        for part, error, bound in zip(
+            ("value", "gradient"), found_errors, bounds(case), strict=True
+        )
+        if not error <= bound
+    ]
+    # On a GPU the order of the blocks varies, so a race would show here.
+    if not all(map(torch.equal, _flat(found), _flat(again))):
+        faults.append("two calls differ")
+    figures = "{:9.0e}{:10.0e}".format(*found_errors)
+    return f"{figures}{1e3 * seconds:10.3f}{reference_seconds / seconds:9,.0f}x", ", ".join(faults)
+
+
+def _flat(results: Results) -> Iterator[Tensor]:
+    return (x for part in results for x in part)
+
+
+def check(api: ModuleType, name: str, device: torch.device) -> bool:
+    """Prints a line for each case as it ends, and returns whether all were right."""
+    chosen, failures = cases(PANEL_ROWS[device.type]), 0
+    width = max(len(str(case)) for case in chosen)
+    print(f"\n{name:<{width}}    value  gradient        ms  speed-up", flush=True)
+    # By default cuDNN may round the layer's convolutions to TF32, and vary their order.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        for case in chosen:
+            try:
+                figures, fault = _compare(api, name, device, case)
+            except Exception as error:  # One case must not hide the others.
+                figures, fault = "", f"{error!r:.200}"
+            failures += bool(fault)
+            print(f"{case!s:<{width}}{figures}" + f"  FAILED: {fault}" * bool(fault), flush=True)
+    print(f"{name}: {len(chosen) - failures} of {len(chosen)} cases are right")
+    return not failures
