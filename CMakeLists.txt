@@ -19,6 +19,18 @@ add_compile_options(
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
+# C++ takes its codes and thresholds from the Python file that the other back ends import.
+set(constants ${PROJECT_SOURCE_DIR}/dstl_ops/backends/constants.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${constants})
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import runpy, sys
+for name, value in runpy.run_path(sys.argv[1]).items():
+    if name.isupper(): print(f'constexpr auto {name} = {value!r};')" ${constants}
+  OUTPUT_VARIABLE definitions COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT generated/constants.h
+  CONTENT "#pragma once\nnamespace dstl {\n@definitions@}\n" @ONLY)
+include_directories(${PROJECT_BINARY_DIR}/generated)
+
 if(DSTL_EMULATE_CUDA)
   add_subdirectory(tests/emulation)
   return()
@@ -33,7 +45,8 @@ endif()
 # Call this from the narrowest instruction set to the widest. Of the inline functions that several
 # objects define, the linker keeps the first, and so none runs an instruction that its caller lacks.
 function(add_cpu_kernels isa)
-  add_library(cpu_${isa} OBJECT csrc/cpu/convlstm.cpp csrc/cpu/discrepancy.cpp csrc/cpu/gate.cpp)
+  add_library(cpu_${isa} OBJECT
+    csrc/cpu/discrepancy.cpp csrc/cpu/convlstm/gate.cpp csrc/cpu/convlstm/layer.cpp)
   target_compile_definitions(cpu_${isa} PRIVATE DSTL_ISA=${isa})
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   if(OpenMP_CXX_FOUND)
@@ -56,7 +69,7 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   endif()
   enable_language(CUDA)
-  file(GLOB cuda_kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
   pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp ${cuda_kernels})
   set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
   target_compile_options(_cuda PRIVATE

@@ -6,10 +6,10 @@ gates = weight_ih ⋆ input + weight_hh ⋆ hidden + bias
 import torch
 from torch import Tensor, nn
 
-from ._checks import count, is_floats, not_floats, not_on_one_device
-from .backends import dispatch
-from .backends.dtypes import accumulation_dtype
-from .backends.sequence import Layer
+from ._ops.autograd import convlstm
+from ._ops.checks import count, is_floats, not_floats, not_on_one_device
+from .backends.convlstm import ConvLstmArgs
+from .backends.interface import accumulation_dtype
 
 State = tuple[Tensor, Tensor]
 
@@ -78,11 +78,11 @@ class SAConvLSTM1d(nn.Module):
         dtype = self._dtype_for(input)
         input, weight_ih, weight_hh, bias = (x.to(dtype) for x in (input, *weights))
         attention = self.attention_weight.to(accumulation_dtype(dtype))
-        layer = Layer(input, weight_ih, weight_hh, bias, attention, None, None, self.stride)
+        layer = ConvLstmArgs(input, weight_ih, weight_hh, bias, attention, None, None, self.stride)
         if hx is not None:
             _check_state(hx, layer)
-            layer = Layer(*layer[:5], hx[0][0].to(dtype), hx[1][0].to(dtype), self.stride)
-        output, cell = dispatch.sequence(layer)
+            layer = ConvLstmArgs(*layer[:5], hx[0][0].to(dtype), hx[1][0].to(dtype), self.stride)
+        output, cell = convlstm.layer(layer)
         return output, (output[None, :, -1].clone(), cell[None])
 
     def _check_input(self, input: Tensor, weights: tuple[Tensor, ...]) -> None:
@@ -122,7 +122,7 @@ def _is_autocast(device: str) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
-def _check_state(state: State, layer: Layer) -> None:
+def _check_state(state: State, layer: ConvLstmArgs) -> None:
     if not isinstance(state, (tuple, list)) or len(state) != 2:
         raise TypeError(f"the state must be a pair (h_0, c_0), but got {type(state).__name__}")
     expected = (1, *layer.state_shape())

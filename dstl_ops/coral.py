@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _checks, _inputs, _options
-from .backends.loss import BIASED, Loss
+from ._ops import checks, inputs
+from ._ops.autograd.losses import discrepancy, tell_other_ranks
+from ._ops.problem import cached, gaussians
+from .backends.constants import ALL_PAIRS, BY_DOMAIN
+from .backends.interface import Problem
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_CORAL = Loss(BIASED, (), 0.0, 1.0)
+_CORAL = Problem(BY_DOMAIN, ALL_PAIRS, (), 0.0, 1.0)
 
 
 def coral(source: Tensor, target: Tensor, *, group: "ProcessGroup | None" = None) -> Tensor:
@@ -27,7 +30,12 @@ def coral(source: Tensor, target: Tensor, *, group: "ProcessGroup | None" = None
         target: [m, ...] features, with m ≥ 2.
         group: a process group, whose ranks' rows together form the batch.
     """
-    return _inputs.compute(lambda: (_CORAL, _inputs.layer(source, target), ()), 2, group)
+    try:
+        features = inputs.layer(source, target)
+    except (TypeError, ValueError):
+        tell_other_ranks(group)
+        raise
+    return discrepancy(_CORAL, features, (), group)
 
 
 def cor_mmd(
@@ -44,15 +52,16 @@ def cor_mmd(
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """alpha · coral(source, target) + beta · mk_mmd(source, target, ...), in one pass."""
-
-    def call() -> _inputs.Call:
+    try:
         kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        loss = _options.remembered(_cor_mmd_loss, alpha, beta, *kernel)
-        return loss, _inputs.layer(source, target), ()
+        problem = cached(_cor_mmd_problem, alpha, beta, *kernel)
+        features = inputs.layer(source, target)
+    except (TypeError, ValueError):
+        tell_other_ranks(group)
+        raise
+    return discrepancy(problem, features, (), group)
 
-    return _inputs.compute(call, 2, group)
 
-
-def _cor_mmd_loss(alpha: float, beta: float, *kernel: Any) -> Loss:
-    ladders = (_options.ladder(*kernel),)
-    return Loss(BIASED, ladders, _checks.finite("beta", beta), _checks.finite("alpha", alpha))
+def _cor_mmd_problem(alpha: float, beta: float, *kernel: Any) -> Problem:
+    factors = checks.finite("beta", beta), checks.finite("alpha", alpha)
+    return Problem(BY_DOMAIN, ALL_PAIRS, (gaussians(*kernel),), *factors)

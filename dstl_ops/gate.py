@@ -7,9 +7,9 @@ c′ = σ(f) · c + σ(i) · tanh(g)        h′ = σ(o) · tanh(c′)
 import torch
 from torch import Tensor
 
-from ._checks import is_floats, not_floats, not_on_one_device
-from .backends import dispatch
-from .backends.dtypes import accumulation_dtype
+from ._ops.autograd.gate import step
+from ._ops.checks import is_floats, not_floats, not_on_one_device
+from .backends.interface import accumulation_dtype
 
 
 def sa_convlstm_step(
@@ -49,4 +49,4 @@ def sa_convlstm_step(
         gates, cell = gates.to(dtype), cell.to(dtype)
     if weight.dtype is not accumulation_dtype(dtype):
         weight = weight.to(accumulation_dtype(dtype))
-    return dispatch.step(gates, cell, weight)
+    return step(gates, cell, weight)

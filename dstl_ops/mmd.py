@@ -14,16 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
-from . import _checks, _inputs, _options
-from .backends.loss import (
-    ALL_CLASSES,
-    BIASED,
-    LINEAR,
-    MAX_KERNELS,
-    SHARED_CLASSES,
-    UNBIASED,
-    Loss,
-)
+from ._ops import checks, inputs
+from ._ops.autograd.losses import discrepancy, tell_other_ranks
+from ._ops.problem import cached, gaussians
+from .backends import constants
+from .backends.constants import ALL_PAIRS, BY_DOMAIN, MAX_COMPONENTS
+from .backends.interface import Problem
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -57,19 +53,21 @@ def lmmd(
 
     The kernel's keywords are described at the top of this module.
     """
-
-    def call() -> _inputs.Call:
+    try:
         kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        loss = _options.remembered(_lmmd_loss, classes, *kernel)
-        features = _inputs.layer(source, target)
-        return loss, features, _inputs.classes(features, source_labels, target_probs)
+        problem = cached(_lmmd_problem, classes, *kernel)
+        features = inputs.layer(source, target)
+        labelled = inputs.classes(features, source_labels, target_probs)
+    except (TypeError, ValueError):
+        tell_other_ranks(group)
+        raise
+    return discrepancy(problem, features, labelled, group)
 
-    return _inputs.compute(call, 1, group)
 
-
-def _lmmd_loss(classes: str, *kernel: Any) -> Loss:
-    estimator = _checks.choice("classes", classes, {"shared": SHARED_CLASSES, "all": ALL_CLASSES})
-    return Loss(estimator, (_options.ladder(*kernel),), 1.0, 0.0)
+def _lmmd_problem(classes: str, *kernel: Any) -> Problem:
+    choices = {"shared": constants.BY_PREDICTED_CLASS, "all": constants.BY_ANY_CLASS}
+    weighting = checks.choice("classes", classes, choices)
+    return Problem(weighting, ALL_PAIRS, (gaussians(*kernel),), 1.0, 0.0)
 
 
 def mk_mmd(
@@ -96,19 +94,24 @@ def mk_mmd(
 
     The kernel's keywords are described at the top of this module.
     """
-
-    def call() -> _inputs.Call:
+    try:
         kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        loss = _options.remembered(_mk_mmd_loss, estimator, *kernel)
-        return loss, _inputs.layer(source, target), ()
+        problem = cached(_mk_mmd_problem, estimator, *kernel)
+        features = inputs.layer(source, target)
+    except (TypeError, ValueError):
+        tell_other_ranks(group)
+        raise
+    return discrepancy(problem, features, (), group)
 
-    return _inputs.compute(call, 2 if estimator == "unbiased" else 1, group)
 
-
-def _mk_mmd_loss(estimator: str, *kernel: Any) -> Loss:
-    choices = {"biased": BIASED, "unbiased": UNBIASED, "linear": LINEAR}
-    code = _checks.choice("estimator", estimator, choices)
-    return Loss(code, (_options.ladder(*kernel),), 1.0, 0.0)
+def _mk_mmd_problem(estimator: str, *kernel: Any) -> Problem:
+    choices = {
+        "biased": ALL_PAIRS,
+        "unbiased": constants.DISTINCT_PAIRS,
+        "linear": constants.RING_PAIRS,
+    }
+    pairs = checks.choice("estimator", estimator, choices)
+    return Problem(BY_DOMAIN, pairs, (gaussians(*kernel),), 1.0, 0.0)
 
 
 def jmmd(
@@ -133,18 +136,19 @@ def jmmd(
         target_layers: as many of [m, ...], each as wide as its source layer.
         group: a process group, whose ranks' rows together form the batch.
     """
-
-    def call() -> _inputs.Call:
-        features = _inputs.layers(source_layers, target_layers)
+    try:
+        features = inputs.layers(source_layers, target_layers)
         kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        return _options.remembered(_jmmd_loss, len(source_layers), *kernel), features, ()
+        problem = cached(_jmmd_problem, len(source_layers), *kernel)
+    except (TypeError, ValueError):
+        tell_other_ranks(group)
+        raise
+    return discrepancy(problem, features, (), group)
 
-    return _inputs.compute(call, 1, group)
 
-
-def _jmmd_loss(
+def _jmmd_problem(
     layers: int, kernel_mul: Any, kernel_num: Any, fix_sigma: Any, detach: Any, weights: Any
-) -> Loss:
+) -> Problem:
     if kernel_num is ...:
         kernel_num = (5, 1) if layers == 2 else 5
     if fix_sigma is ...:
@@ -152,7 +156,7 @@ def _jmmd_loss(
     is_list = isinstance(weights, (list, tuple))
     if not (is_list and any(w is None or hasattr(w, "__len__") for w in weights)):
         weights = [weights] * layers  # a list of numbers is one value, for all layers
-    kernels = zip(
+    keywords = zip(
         _per_layer("kernel_mul", kernel_mul, layers),
         _per_layer("kernel_num", kernel_num, layers),
         _per_layer("fix_sigma", fix_sigma, layers),
@@ -160,12 +164,12 @@ def _jmmd_loss(
         _per_layer("kernel_weights", weights, layers),
         strict=True,
     )
-    ladders = tuple([_options.ladder(*kernel) for kernel in kernels])
-    if sum([len(ladder.weights) for ladder in ladders]) > MAX_KERNELS:
+    kernels = tuple([gaussians(*of_layer) for of_layer in keywords])
+    if sum([len(kernel.weights) for kernel in kernels]) > MAX_COMPONENTS:
         raise ValueError(
-            f"kernel_num may total {MAX_KERNELS} over all layers, but got {kernel_num}"
+            f"kernel_num may total {MAX_COMPONENTS} over all layers, but got {kernel_num}"
         )
-    return Loss(BIASED, ladders, 1.0, 0.0)
+    return Problem(BY_DOMAIN, ALL_PAIRS, kernels, 1.0, 0.0)
 
 
 def _per_layer(name: str, value: Any, layers: int) -> Sequence[Any]:

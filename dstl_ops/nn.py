@@ -1,6 +1,7 @@
 """The ops as modules. A loss module takes the keywords of its function, and has no parameters."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,6 +25,13 @@ class _Loss(nn.Module):
         self._names = tuple(keywords)
         for name, value in keywords.items():
             setattr(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loss":
+        """A process group cannot be copied, so the copy shares it."""
+        memo[id(self.group)] = self.group
+        copy = memo[id(self)] = type(self).__new__(type(self))
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        return copy
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import oracle
 import torch
@@ -9,6 +10,19 @@ import torch
 import dstl_ops
 
 UNDERFLOW = 1e-30  # the far tail of a Gaussian may be flushed to 0
+
+# Where plain PyTorch in float32 misses a bound too, twice its error is the bound, up to this many
+# times the usual one. conftest.py reports each result that needed it.
+MAX_WIDENING = 10
+WIDENED = []
+
+
+def allowed_error(error, bound, plain_error):
+    """`bound`, or a wider one if `error` needs it. `plain_error` is a function, as it is slow."""
+    if error <= bound or not math.isfinite(plain := plain_error()):
+        return bound
+    WIDENED.append(error / bound if bound else math.inf)
+    return max(bound, min(2 * plain, MAX_WIDENING * bound))
 
 
 @dataclass
@@ -115,11 +129,10 @@ def assert_accurate(case, device):
     gradient_bound = relative * float(true_gradient.norm()) + rounding + UNDERFLOW
 
     loss_error, gradient_error = errors(loss, gradient)
-    if not (loss_error <= loss_bound and gradient_error <= gradient_bound):
-        published = errors(*case.map(torch.Tensor.float).run(oracle))
-        if dtype != torch.float64 and all(map(math.isfinite, published)):
-            loss_bound = max(loss_bound, 2 * published[0])
-            gradient_bound = max(gradient_bound, 2 * published[1])
+    if dtype != torch.float64:
+        plain = cache(lambda: errors(*case.map(torch.Tensor.float).run(oracle)))
+        loss_bound = allowed_error(loss_error, loss_bound, lambda: plain()[0])
+        gradient_bound = allowed_error(gradient_error, gradient_bound, lambda: plain()[1])
     assert loss_error <= loss_bound, f"loss {loss} against {true_loss}"
     assert gradient_error <= gradient_bound, f"gradient of norm {true_gradient.norm()}"
     return loss, gradient

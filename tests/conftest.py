@@ -11,11 +11,12 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+import cases
 from emulation import EmulatedCudaBackend
 
 from dstl_ops.backends import selection
-from dstl_ops.backends.backend import REFERENCE
-from dstl_ops.backends.cpu import CpuBackend
+from dstl_ops.backends.native.cpu import CpuBackend
+from dstl_ops.backends.reference import REFERENCE
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -84,6 +85,33 @@ def device(backend_name, choose):
     backend, device = find_backend(backend_name)
     choose(backend)
     return device
+
+
+@pytest.fixture(autouse=True)
+def _exact_convolutions():
+    """Left to itself, cuDNN convolves float32 in TF32, and sums in an order that varies."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _record_widened_bounds(record_property):
+    yield
+    while cases.WIDENED:
+        record_property("widened", cases.WIDENED.pop())
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [x for group in terminalreporter.stats.values() for x in group]
+    widened = [
+        (factor, report.nodeid)
+        for report in reports
+        for name, factor in getattr(report, "user_properties", ())
+        if name == "widened" and report.when == "teardown"
+    ]
+    terminalreporter.write_line(f"{len(widened)} results needed more than the usual tolerance")
+    for factor, test in sorted(widened, reverse=True)[:5]:
+        terminalreporter.write_line(f"  {factor:.2f} times as much: {test}")
 
 
 @pytest.fixture

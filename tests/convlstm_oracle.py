@@ -1,6 +1,9 @@
 """The SA-ConvLSTM as the DSTLN paper writes it, gate by gate and tap by tap, and its tolerance."""
 
+from functools import partial
+
 import torch
+from cases import allowed_error
 
 
 def correlate(signal, weight, stride=1):
@@ -49,14 +52,16 @@ def assert_close_to_oracle(function, oracle, inputs, device, roundings=1):
     found = outputs_and_gradients(function, [x.to(device) for x in inputs])
     true = outputs_and_gradients(oracle, [x.double() for x in inputs])
     arithmetic = 1e-12 if found[0].dtype == torch.float64 else 1e-5
+
+    def plain_error(index):
+        plain = outputs_and_gradients(oracle, [x.float() for x in inputs])
+        return float((plain[index] - true[index]).norm())
+
     for index, (ours, exact) in enumerate(zip(found, true, strict=True)):
         assert ours.shape == exact.shape
         rounding = max(torch.finfo(x.dtype).eps for x in (ours, found[0])) * roundings
-        error, size = (ours.double() - exact).norm(), exact.norm()
-        if error <= (arithmetic + rounding) * size:
-            continue
-        # A result of very few numbers can cancel, in any float32 code.
-        plain = outputs_and_gradients(oracle, [x.float() for x in inputs])[index]
-        excused = ours.dtype == torch.float32 and error <= 2 * (plain - exact).norm()
-        assert excused, f"result {index} is off by {error / size}"
+        error, bound = float((ours - exact).norm()), (arithmetic + rounding) * float(exact.norm())
+        if ours.dtype == torch.float32:  # a result of very few numbers can cancel, in any code
+            bound = allowed_error(error, bound, partial(plain_error, index))
+        assert error <= bound, f"result {index} is off by {error / exact.norm()}"
     return found

@@ -1,5 +1,6 @@
 """What each of two ranks checks. test_ranks.py starts this under torchrun."""
 
+import copy
 import sys
 from itertools import product
 
@@ -144,8 +145,20 @@ def a_compiled_module():
     assert_close(*(torch.autograd.grad(x, features) for x in (loss, module(*features))))
 
 
+def a_copied_module_shares_its_group():
+    module = torch.nn.Sequential(
+        dstl_ops.nn.MKMMDLoss(kernel_weights=[1] * 5, group=dist.group.WORLD)
+    )
+    (copied,) = copy.deepcopy(module)
+    assert copied.group is module[0].group
+    assert copied.kernel_weights is not module[0].kernel_weights
+    case = make("mk_mmd", 12, 9)
+    assert copied(*shard(case, (5, 7))[0]) == case(*case.features)
+
+
 def main():
-    dist.init_process_group("gloo")
+    # With a GPU the default would be NCCL, which these tensors cannot use.
+    dist.init_process_group("gloo" if torch.cuda.is_available() else None)
     for variant in VARIANTS:
         for split in SPLITS.values():
             ddp_equals_one_process(variant, split)
@@ -159,6 +172,7 @@ def main():
     nan_reaches_every_rank()
     a_group_of_one()
     a_compiled_module()
+    a_copied_module_shares_its_group()
     print(f"rank {dist.get_rank()} passed", flush=True)
     dist.destroy_process_group()
 

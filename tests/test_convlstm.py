@@ -33,10 +33,7 @@ def make(shape, hidden, taps, stride=1, state=False, dtype=torch.float32):
 
 def check(device, shape, hidden, taps, stride=1, roundings=1, **options):
     call, inputs = make(shape, hidden, taps, stride, **options)
-    # Left to itself, cuDNN convolves float32 in TF32.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        oracle = partial(oracle_layer, stride)
-        return assert_close_to_oracle(call, oracle, inputs, device, roundings)
+    return assert_close_to_oracle(call, partial(oracle_layer, stride), inputs, device, roundings)
 
 
 @pytest.mark.parametrize("state", [False, True])

@@ -1,8 +1,10 @@
 """What only the CUDA kernels have: their plans for a large GPU, and their machine code."""
 
 import importlib.util
+import os
 import re
 import subprocess
+from functools import cache
 
 import pytest
 import torch
@@ -32,9 +34,9 @@ def test_blocks_share_long_sums(choose, multiprocessors, op, shape):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_papers_batch_takes_two_launches(dry, variant):
+def test_the_papers_batch_takes_three_launches(dry, variant):
     make(variant, 32, 32, 256).run()
-    assert dry.queue.launches == 2
+    assert dry.queue.launches == 3
 
 
 def test_the_gate_step_takes_one_launch_forward_and_two_backward(dry):
@@ -66,12 +68,35 @@ def test_grids_stay_within_their_limits(dry, variant, shape):
     assert dry.queue.launches > 0
 
 
-def test_the_built_kernels_spill_no_registers():
+@cache
+def cuobjdump(option):
     extension = importlib.util.find_spec("dstl_ops.backends._cuda")
     if extension is None:
         pytest.skip("dstl_ops was built without nvcc")
-    cuobjdump = pytest.importorskip("emulation.ahead_of_time").CUOBJDUMP
-    usage = subprocess.check_output([cuobjdump, "-res-usage", extension.origin], text=True)
-    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
+    program = pytest.importorskip("emulation.ahead_of_time").CUOBJDUMP
+    env = os.environ | {"NVDISASM_PATH": str(program.parent)}
+    return subprocess.check_output([program, option, extension.origin], text=True, env=env)
+
+
+def test_the_built_kernels_spill_no_registers():
+    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", cuobjdump("-res-usage"))
     assert stacks
     assert [name for name, size in stacks if int(size)] == []
+
+
+# Instructions of the hot float32 kernels. Each takes 16 bytes of the instruction cache.
+BUDGETS = {
+    "pair_forwardIf": 5000,
+    "pair_gradientIf": 5000,
+    "sum_rowsIf": 7000,
+    "sum_covariancesIf": 1000,
+    "covariance_gradientIf": 2500,
+    "step_tilesIf": 4000,
+}
+
+
+@pytest.mark.parametrize("kernel", BUDGETS)
+def test_hot_kernels_keep_to_their_budget(kernel):
+    functions = [x for x in cuobjdump("-sass").split("Function : ") if kernel in x.split()[0]]
+    counts = [len(re.findall(r"^\s+/\*[0-9a-f]{4,}\*/", x, re.M)) for x in functions]
+    assert 100 < max(counts) <= BUDGETS[kernel]

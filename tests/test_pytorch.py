@@ -20,12 +20,15 @@ from torch.utils.checkpoint import checkpoint
 
 import dstl_ops
 
-FAST, GPUS = ["cpu-baseline", "gpu-cuda", "gpu-triton"], ["gpu-cuda", "gpu-triton"]
+GPUS = ["gpu-cuda", "gpu-triton"]
+# What only traces or transforms a call never sees the back end, so one on a CPU is enough for it.
+FAST = ["cpu-baseline", *GPUS]
+KERNELS = [*FAST, "emulated"]
 on = partial(pytest.mark.parametrize, "backend_name")
 every_loss = pytest.mark.parametrize("op", LOSSES)
 
 
-@pytest.fixture(params=["reference", *FAST])
+@pytest.fixture(params=["reference", *KERNELS])
 def backend_name(request):
     return request.param
 
@@ -77,7 +80,7 @@ def route(request):
     return request.param
 
 
-@on(FAST)
+@on(KERNELS)
 def test_opcheck(device, op):
     call = make(op, device)
     with OperatorLog() as log:
@@ -101,7 +104,7 @@ def test_gradgradcheck(device, op, route):
     assert torch.autograd.gradgradcheck(route(call.as_function), call.leaves(), fast_mode=True)
 
 
-@on(FAST)
+@on(KERNELS)
 def test_a_differentiable_backward_gives_the_same_gradient(device, op, route):
     call = make(op, device)
     assert_close(call.run(route(call.module), create_graph=True), call.run())
@@ -156,7 +159,7 @@ def test_compile_with_changing_batch_sizes(device, op):
     assert counter.frame_count == 2  # for the first sizes, and for all others
 
 
-@on(FAST)
+@on(KERNELS)
 def test_inductor(device):
     calls = [make(op, device) for op in OPS]
 
@@ -307,14 +310,14 @@ def test_an_argument_may_depend_on_another(device, route, create_graph):
     assert_close(gradient, source.grad + target.grad * x.cos())
 
 
-@on(FAST)
+@on(KERNELS)
 def test_tensor_subclasses(device, op):
     call = make(op, device)
     found = call.run(lambda *inputs: call.module(*[x.as_subclass(Subclass) for x in inputs]))
     assert_close(found, call.run())
 
 
-@on(FAST)
+@on(KERNELS)
 def test_lazily_negated_views(device, op):
     """Their memory has the other sign. They may be inputs, or upstream gradients."""
 
@@ -344,7 +347,7 @@ def test_tensors_without_data(op):
     assert found == layout(call)
 
 
-@on(FAST)
+@on(KERNELS)
 def test_python_threads(device, op):
     calls = [make(op, device, rows) for rows in (5, 40, 90, 200)]
     expected = [call.run() for call in calls]

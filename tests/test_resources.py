@@ -53,6 +53,21 @@ print(*set(sys.modules) - loaded_by_torch)
     assert not loaded & {"torch._dynamo", "torch.onnx", "triton", "sympy"}
 
 
+def test_a_torch_without_the_private_names_gives_the_same_numbers():
+    script = """
+import operator, torch
+from unittest.mock import patch
+with patch("operator.attrgetter", return_value=operator.attrgetter("no_such_name")):
+    import dstl_ops
+assert dstl_ops.backends.torch_compat.graph_is_kept.__name__ == "_assume_so"
+source = torch.tensor([[0.0], [2.0]], requires_grad=True)
+loss = dstl_ops.coral(source, torch.zeros(2, 1))
+loss.backward()
+assert (loss.item(), source.grad.tolist()) == (1, [[-2], [2]])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("count", [1, 16])
 def test_memory_is_linear(count):
     """The pairs of 16,000 rows, or a covariance of 20,000 features, would take over 1,000 MB."""

@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import dstl_ops
 from dstl_ops.backends import reference, selection
-from dstl_ops.backends.backend import REFERENCE, ReferenceBackend, UnavailableError
-from dstl_ops.backends.cpu import CpuBackend
+from dstl_ops.backends.interface import UnavailableError
+from dstl_ops.backends.native.cpu import CpuBackend
+from dstl_ops.backends.reference import REFERENCE, ReferenceBackend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

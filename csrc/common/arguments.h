@@ -1,4 +1,4 @@
-// From the Python tuples of dstl_ops/backends/native.py to the structs of this folder.
+// From the Python tuples of dstl_ops/backends/native to the structs of this folder.
 // Tensors arrive as addresses: no PyTorch header is needed, so one build serves every version.
 #pragma once
 
@@ -18,38 +18,24 @@
 namespace dstl {
 
 using Address = std::uintptr_t;
-using LadderTuple = std::tuple<double, std::vector<double>, double, bool>;
-using LossTuple = std::tuple<int, std::vector<LadderTuple>, double, double>;
-using LayerTuple = std::tuple<Address, Address, Address, Address, Index, int>;
+using KernelTuple = std::tuple<int, std::vector<double>, std::vector<double>, double, bool>;
+using ProblemTuple = std::tuple<int, int, std::vector<KernelTuple>, double, double>;
+using PlanTuple = std::tuple<int, int, Address, bool>;
+using FeaturePairTuple = std::tuple<Address, Address, Address, Address, Index, int>;
 using ClassesTuple = std::tuple<Address, Address, Index, int>;
-using BatchTuple = std::tuple<Index, Index, std::vector<LayerTuple>, ClassesTuple, Address>;
+using BatchTuple = std::tuple<Index, Index, std::vector<FeaturePairTuple>, ClassesTuple, Address>;
 // Sizes, the dtype, and the addresses of the values and then of the gradients.
 using StepTuple =
     std::tuple<std::array<Index, 4>, int, std::array<Address, 5>, std::array<Address, 5>>;
-using SequenceTuple = std::tuple<std::array<Index, 8>, int, std::array<Address, 9>,
+using ConvLstmTuple = std::tuple<std::array<Index, 8>, int, std::array<Address, 9>,
                                  std::array<Address, 9>, Address, Address>;
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
-inline Loss to_loss(const LossTuple& tuple) {
-  const auto& [estimator, ladders, mmd_weight, coral_weight] = tuple;
-  Loss loss{Estimator(estimator), mmd_weight, coral_weight, 0, {}, {}};
-  int first = 0;
-  for (const auto& [multiplier, weights, fixed_bandwidth, live] : ladders) {
-    const int count = int(weights.size());
-    if (loss.ladders == kMaxLayers || first + count > kMaxKernels)
-      throw std::length_error("too many layers or kernels");
-    loss.ladder[loss.ladders++] = {multiplier, fixed_bandwidth, live, first, count};
-    std::copy(weights.begin(), weights.end(), loss.kernel_weights + first);
-    first += count;
-  }
-  return loss;
-}
-
 inline Batch to_batch(const BatchTuple& tuple) {
   const auto& [source_rows, target_rows, layers, class_inputs, loss] = tuple;
   const auto& [labels, probabilities, classes, probability_dtype] = class_inputs;
-  if (layers.size() > kMaxLayers) throw std::length_error("too many layers");
+  if (layers.size() > MAX_LAYERS) throw std::length_error("too many layers");
   Batch batch{};
   batch.rows[kSource] = source_rows;
   batch.rows[kTarget] = target_rows;
@@ -66,27 +52,48 @@ inline Batch to_batch(const BatchTuple& tuple) {
   return batch;
 }
 
+inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple& plan_tuple,
+                             const BatchTuple& batch_tuple) {
+  const auto& [weighting, pairs, kernels, mmd_weight, coral_weight] = problem_tuple;
+  const auto& [algorithm, precision, cancelled, is_retry] = plan_tuple;
+  LossArgs args;
+  args.plan = {algorithm, DType(precision), static_cast<int*>(pointer(cancelled)), is_retry};
+  args.batch = to_batch(batch_tuple);
+  Problem& problem = args.problem = {weighting, pairs, mmd_weight, coral_weight, 0, 0, {}};
+  for (const auto& [family, scales, weights, bandwidth, live] : kernels) {
+    const int first = problem.components, count = int(scales.size());
+    if (problem.kernels == MAX_LAYERS || first + count > MAX_COMPONENTS)
+      throw std::length_error("too many layers or bandwidths");
+    problem.kernel[problem.kernels++] = {family, bandwidth, live, first, count};
+    for (int u = 0; u < count; ++u)
+      args.component[problem.components++] = {scales[u], weights.at(u)};
+    std::sort(args.component + first, args.component + first + count,
+              [](const Component& a, const Component& b) { return a.scale > b.scale; });
+  }
+  return args;
+}
+
 template <class Tensors, class Addresses>
 Tensors to_tensors(const Addresses& addresses) {
   return std::apply([](auto... address) { return Tensors{pointer(address)...}; }, addresses);
 }
 
-inline Step to_step(const StepTuple& tuple) {
+inline GateStepArgs to_step_args(const StepTuple& tuple) {
   const auto& [sizes, dtype, values, gradients] = tuple;
-  auto step = std::apply([](auto... size) { return Step{size..., {}, {}, {}}; }, sizes);
+  auto step = std::apply([](auto... size) { return GateStepArgs{size..., {}, {}, {}}; }, sizes);
   step.dtype = DType(dtype);
   step.value = to_tensors<StepTensors>(values);
   step.gradient = to_tensors<StepTensors>(gradients);
   return step;
 }
 
-inline Sequence to_sequence(const SequenceTuple& tuple) {
+inline ConvLstmArgs to_convlstm_args(const ConvLstmTuple& tuple) {
   const auto& [sizes, dtype, values, gradients, taped_gates, taped_cells] = tuple;
   auto sequence =
-      std::apply([](auto... size) { return Sequence{size..., {}, {}, {}, {}, {}}; }, sizes);
+      std::apply([](auto... size) { return ConvLstmArgs{size..., {}, {}, {}, {}, {}}; }, sizes);
   sequence.dtype = DType(dtype);
-  sequence.value = to_tensors<SequenceTensors>(values);
-  sequence.gradient = to_tensors<SequenceTensors>(gradients);
+  sequence.value = to_tensors<ConvLstmTensors>(values);
+  sequence.gradient = to_tensors<ConvLstmTensors>(gradients);
   sequence.taped_gates = pointer(taped_gates);
   sequence.taped_cells = pointer(taped_cells);
   return sequence;

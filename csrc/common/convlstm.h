@@ -8,7 +8,7 @@
 namespace dstl {
 
 // All contiguous and of one dtype. L is the length after the stride.
-struct SequenceTensors {
+struct ConvLstmTensors {
   void* input;      // [batch, steps, inputs, input_length]
   void* weight_ih;  // [kGates · channels, inputs, taps]
   void* weight_hh;  // [kGates · channels, channels, taps]
@@ -20,12 +20,13 @@ struct SequenceTensors {
   void* last_cell;  // [batch, channels, L]
 };
 
-// Forward writes the last two values, and the tape unless it is null. Backward reads the tape and
-// the last two gradients, and writes the others. Those of input and last_cell may be null.
-struct Sequence {
+// Forward writes output and last_cell. Unless the tape is null it also records each step's gates
+// and cell there. Backward reads the tape and the gradients of those two results, and writes the
+// other gradients. Those of input and last_cell may be null.
+struct ConvLstmArgs {
   Index batch, steps, inputs, input_length, channels, taps, stride, attention_taps;
   DType dtype;
-  SequenceTensors value, gradient;
+  ConvLstmTensors value, gradient;
   void* taped_gates;  // [steps, batch, kGates · channels, L]
   void* taped_cells;  // [steps, batch, channels, L], as each step receives them
 

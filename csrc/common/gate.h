@@ -24,7 +24,7 @@ struct StepTensors {
 
 // Both passes read the first three values. Forward writes the last two. Backward reads the last
 // two gradients, of which next_cell may be null for zeros, and writes the first three.
-struct Step {
+struct GateStepArgs {
   Index batch, channels, length, taps;  // all positive, and taps is odd
   DType dtype;
   StepTensors value, gradient;

@@ -1,101 +1,97 @@
 // What one pair of rows adds to the loss, and its slope G: the gradient of row i is
 // gradient_unit · Σ_j G_ij (z_i − z_j).
 //
-// `Lanes` supplies T, the type V that holds one or several T, exp2(V), and kSquares: whether a
-// multiplication is enough cheaper than an exponential to be worth its rounding error.
+// `Math` is that of kernels.h. Its kPrefersSquaring says whether a multiplication is enough cheaper
+// than an exponential to be worth its rounding error.
 #pragma once
 
-#include "common/terms.h"
+#include "common/calibration.h"
 #include "common/weights.h"
 
 namespace dstl {
 
-// The Gram form gives a distance with an error in proportion to `norms`, ‖z_i‖² + ‖z_j‖², and the
-// gradient's matrix product cancels likewise. Pairs closer than this limit take both from the
-// difference of their rows instead. A kernel that is narrow beside the norms magnifies the error,
-// and widens the limit.
+// Pairs below this distance take it, and their gradient, from the difference of their rows. `norms`
+// is ‖z_i‖² + ‖z_j‖².
 template <class V, class T>
-DSTL_SHARED V close_limit(V norms, const LayerTerms<T>& layer) {
-  return norms * T(1.0 / 16) > layer.narrowest ? norms * T(1.0 / 4) : norms * T(1.0 / 256);
+DSTL_SHARED V close_limit(V norms, const LayerConstants<T>& layer) {
+  return norms * T(1 / NARROW_KERNEL_RATIO) > layer.narrowest ? norms * T(NARROW_CLOSE_FRACTION)
+                                                              : norms * T(CLOSE_FRACTION);
 }
 
-// Returns K for one layer, and replaces the distances by ∂K/∂D.
-template <class Lanes, int N, class T, class V>
-DSTL_SHARED Pack<V, N> sum_gaussians(const Terms<T>& terms, int l, Pack<V, N>& slot) {
-  const Pack<V, N> distance = slot;
-  Pack<V, N> term{}, value{}, slope{};
-  const Gaussian<T>* gaussian = terms.gaussian + terms.layer[l].first;
-  for (const Gaussian<T>* end = gaussian + terms.layer[l].count; gaussian != end; ++gaussian) {
-    if (Lanes::kSquares && gaussian->squares) {
+// One layer's kernel K at N distances, and its slope.
+template <class Math, class T, class V, int N>
+DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& constants, int l,
+                                                      const Pack<V, N>& distance) {
+  const LayerConstants<T>& layer = constants.layer[l];
+  ValueAndSlope<Pack<V, N>> sum{};
+  with_family(layer.family, [&](auto family) DSTL_INLINE {
+    constexpr bool kSquares = Math::kPrefersSquaring && decltype(family)::kSquaresWhenHalved;
+    ValueAndSlope<V> term[N] = {};
+    DSTL_NO_UNROLL
+    for (int u = layer.first; u < layer.first + layer.count; ++u) {
+      const ComponentConstants<T> component = constants.component[u];
+      if (kSquares && component.is_halved) {
+        DSTL_UNROLL
+        for (int i = 0; i < N; ++i) term[i].slope = term[i].value *= term[i].value;
+      } else {
+        DSTL_UNROLL
+        for (int i = 0; i < N; ++i) term[i] = family.template at<Math>(distance[i], component.rate);
+      }
       DSTL_UNROLL
-      for (int i = 0; i < N; ++i) term[i] *= term[i];
-    } else {
-      DSTL_UNROLL
-      for (int i = 0; i < N; ++i) term[i] = Lanes::exp2(distance[i] * gaussian->rate);
+      for (int i = 0; i < N; ++i) {
+        sum.value[i] += component.value * term[i].value;
+        sum.slope[i] += component.slope * (kSquares ? term[i].value : term[i].slope);
+      }
     }
-    DSTL_UNROLL
-    for (int i = 0; i < N; ++i) {
-      value[i] += gaussian->value * term[i];
-      slope[i] += gaussian->slope * term[i];
-    }
-  }
-  slot = slope;
-  return value;
+  });
+  return sum;
 }
 
-// The MMD term of N pairs. slot(l) holds their distances in layer l, and receives their slopes.
-// Returns Σ weight · (K − K(0)). Pair weights sum to zero, so the shift changes nothing, except
-// that the diagonal drops out and equal rows give exactly 0.
-template <class Lanes, int N, class T, class V, class Slot>
-DSTL_SHARED V mmd_term(const Terms<T>& terms, const Pack<V, N>& weight, Slot slot) {
-  Pack<V, N> kernel = sum_gaussians<Lanes, N>(terms, 0, slot(0));
-
+// The MMD term of N pairs. load(l) gives their distances in layer l, and store(l, slopes) replaces
+// those. Returns Σ weight · (K − K(0)). Pair weights sum to zero, so the shift changes nothing,
+// except that the diagonal drops out and equal rows give exactly 0.
+template <class Math, class T, class V, int N, class Load, class Store>
+DSTL_SHARED V mmd_term(const KernelConstants<T>& constants, const Pack<V, N>& weight, Load load,
+                       Store store) {
   // JMMD multiplies the layers' kernels, so each slope takes the kernels of all the others.
-  for (int l = 1; l < terms.layers; ++l) {
-    const Pack<V, N> next = sum_gaussians<Lanes, N>(terms, l, slot(l));
-    for (int other = 0; other <= l; ++other) {
-      Pack<V, N> slope = slot(other);
-      DSTL_UNROLL
-      for (int i = 0; i < N; ++i) slope[i] *= other == l ? kernel[i] : next[i];
-      slot(other) = slope;
-    }
-    DSTL_UNROLL
-    for (int i = 0; i < N; ++i) kernel[i] *= next[i];
-  }
-  for (int l = 0; l < terms.layers; ++l) {
-    Pack<V, N> slope = slot(l);
-    DSTL_UNROLL
-    for (int i = 0; i < N; ++i) slope[i] *= weight[i];
-    slot(l) = slope;
+  Pack<V, N> kernel{};
+  DSTL_NO_UNROLL
+  for (int l = 0; l < constants.layers; ++l) {
+    const auto own = evaluate_kernel<Math>(constants, l, load(l));
+    store(l, own.slope * (l == 0 ? weight : weight * kernel));
+    kernel = l == 0 ? own.value : kernel * own.value;
+    DSTL_NO_UNROLL
+    for (int earlier = 0; earlier < l; ++earlier) store(earlier, load(earlier) * own.value);
   }
 
   V sum{};
   DSTL_UNROLL
-  for (int i = 0; i < N; ++i) sum += weight[i] * (kernel[i] - terms.origin);
+  for (int i = 0; i < N; ++i) sum += weight[i] * (kernel[i] - constants.origin);
   return sum;
 }
 
 // CORAL as a sum over pairs: ‖AᵀA − BᵀB‖² = Σ_ij w_i w_j (a_i · a_j)², for rows a that are centred
 // on their own domain's mean. Beside an MMD term z is centred on the pooled mean instead, so that
-// a_i = z_i − share_i · δ, where δ is the difference of the means, and
-// a_i · a_j = z_i · z_j − share_j · lean_i − share_i · lean_j.
+// a_i = z_i − fraction_i · δ, where δ is the difference of the means, and
+// a_i · a_j = z_i · z_j − fraction_j · gap_projection_i − fraction_i · gap_projection_j.
 template <class V>
 struct CoralRow {
-  V weight, share;
-  V lean;  // z · δ − share · ‖δ‖² / 2
+  V weight, fraction;
+  V gap_projection;  // z · δ − fraction · ‖δ‖² / 2
 };
 
 template <class T>
-DSTL_SHARED T coral_share(const Batch& batch, const Terms<T>& terms, Domain domain) {
-  return terms.has_mmd ? T(sign_of(domain)) * T(batch.rows[1 - domain]) / T(batch.total_rows()) : 0;
+DSTL_SHARED T gap_fraction(const Batch& batch, const KernelConstants<T>& constants, Domain domain) {
+  return constants.has_mmd ? T(sign_of(domain)) * T(batch.rows[1 - domain]) / T(batch.total_rows())
+                           : 0;
 }
 
 template <class T>
-DSTL_SHARED CoralRow<T> coral_row(const Batch& batch, const Terms<T>& terms, Domain domain,
-                                  T z_dot_gap) {
-  const T share = coral_share(batch, terms, domain);
-  return {T(covariance_weight(batch, domain)), share,
-          T(z_dot_gap - share * terms.layer[0].gap / 2)};
+DSTL_SHARED CoralRow<T> coral_row(const Batch& batch, const KernelConstants<T>& constants,
+                                  Domain domain, T z_dot_gap) {
+  const T fraction = gap_fraction(batch, constants, domain);
+  return {T(covariance_weight(batch, domain)), fraction,
+          T(z_dot_gap - fraction * constants.layer[0].gap / 2)};
 }
 
 template <class V>
@@ -106,20 +102,21 @@ struct CoralSums {
 // Adds a pair to `sums` and returns its slope. The slopes of row i sum to zero over each domain,
 // which lets CORAL's gradient take the form Σ_j G_ij (z_i − z_j) too.
 template <class T, class V>
-DSTL_SHARED V coral_term(const Terms<T>& terms, V z_dot_z, const CoralRow<T>& i,
+DSTL_SHARED V coral_term(const KernelConstants<T>& constants, V z_dot_z, const CoralRow<T>& i,
                          const CoralRow<V>& j, CoralSums<V>& sums) {
-  const V dot = z_dot_z - j.share * i.lean - i.share * j.lean;
+  const V dot = z_dot_z - j.fraction * i.gap_projection - i.fraction * j.gap_projection;
   const V weight = i.weight * j.weight;
   sums.sum += weight * dot * dot;
   sums.magnitude += magnitude(weight) * z_dot_z * z_dot_z;
-  return weight * dot * terms.coral_slope;
+  return weight * dot * constants.coral_slope;
 }
 
 // In the covariance form the gradient of row i is gradient_unit · this · (a_i · M). The unit is
 // that of the sum over z_i − z_j, in which a_j is subtracted: hence the sign.
 template <class T>
-DSTL_SHARED T covariance_factor(const Batch& batch, const Terms<T>& terms, Domain domain) {
-  return T(-terms.coral_slope * covariance_weight(batch, domain));
+DSTL_SHARED T covariance_factor(const Batch& batch, const KernelConstants<T>& constants,
+                                Domain domain) {
+  return T(-constants.coral_slope * covariance_weight(batch, domain));
 }
 
 }  // namespace dstl

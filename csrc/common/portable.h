@@ -1,4 +1,5 @@
-// What lets one header compile for the host, for the device and under the CUDA emulation.
+// Lets one header compile for the CPU, for the GPU and under the CUDA emulation. DSTL_SHARED marks
+// a function that all three use.
 #pragma once
 
 #include <cstdint>
@@ -6,9 +7,13 @@
 #if defined(__CUDACC__)
 #define DSTL_SHARED __host__ __device__ __forceinline__
 #define DSTL_UNROLL _Pragma("unroll")
+#define DSTL_NO_UNROLL _Pragma("unroll 1")
+#define DSTL_INLINE
 #else
 #define DSTL_SHARED inline __attribute__((always_inline))
 #define DSTL_UNROLL _Pragma("GCC unroll 32")
+#define DSTL_NO_UNROLL
+#define DSTL_INLINE __attribute__((always_inline))  // for lambdas
 #endif
 
 namespace dstl {
@@ -40,6 +45,13 @@ struct alignas(sizeof(V) * N < 16 ? sizeof(V) * N : greater<int>(16, alignof(V))
   V item[N];
   DSTL_SHARED V& operator[](int i) { return item[i]; }
   DSTL_SHARED const V& operator[](int i) const { return item[i]; }
+
+  DSTL_SHARED Pack operator*(const Pack& other) const {
+    Pack product;
+    DSTL_UNROLL
+    for (int i = 0; i < N; ++i) product[i] = item[i] * other[i];
+    return product;
+  }
 };
 
 }  // namespace dstl

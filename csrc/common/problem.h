@@ -1,48 +1,55 @@
-// The two structs that cross into the kernels: which loss to compute, and on which memory.
-// dstl_ops/backends/loss.py mirrors the enums and enforces the limits.
+// What crosses into the kernels of a loss: what to compute, how, and on which memory.
+// dstl_ops/backends/interface.py has the Python side, and documents the fields.
 #pragma once
 
 #include "common/portable.h"
+#include "constants.h"  // which the build makes from dstl_ops/backends/constants.py
 
 namespace dstl {
 
-constexpr int kMaxLayers = 8;
-constexpr int kMaxKernels = 256;  // over all layers
-
 enum Domain { kSource, kTarget };
 
-enum class Estimator {
-  kBiased,
-  kUnbiased,
-  kLinear,
-  kSharedClasses,
-  kAllClasses,
-  kCovariance,  // CORAL alone, through the d × d matrices rather than through pairs of rows
+enum class DType {
+  kFloat32 = FLOAT32,
+  kFloat64 = FLOAT64,
+  kFloat16 = FLOAT16,
+  kBFloat16 = BFLOAT16,
 };
 
-// One layer's Gaussians: the u-th has the bandwidth b · multiplier^(u − count / 2).
-struct Ladder {
-  double multiplier;
-  double fixed_bandwidth;  // b, or 0 to take it from the data
-  bool live;               // whether gradient flows through b
-  int first, count;        // its span of Loss::kernel_weights
+// One term of a kernel: weight · f(distance / (scale · bandwidth)).
+struct Component {
+  double scale, weight;
 };
 
-// mmd_weight · MMD + coral_weight · CORAL. Without ladders there is no MMD term.
-struct Loss {
-  Estimator estimator;
+// One layer's kernel.
+struct Kernel {
+  int family;
+  double bandwidth;  // 0 for the mean distance between rows
+  bool live;         // whether gradient flows through that mean
+  int first, count;  // its span of the problem's components, widest first
+};
+
+// mmd_weight · MMD + coral_weight · CORAL. Without kernels there is no MMD term.
+struct Problem {
+  int weighting, pairs;
   double mmd_weight, coral_weight;
-  int ladders;
-  Ladder ladder[kMaxLayers];
-  double kernel_weights[kMaxKernels];
+  int kernels, components;
+  Kernel kernel[MAX_LAYERS];
 };
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16 };
+struct Plan {
+  int algorithm;
+  DType precision;
+  // If not null, a first pass writes here whether its result cancelled, and a retry does nothing
+  // unless it did.
+  int* cancelled;
+  bool is_retry;
+};
 
-// Contiguous matrices, one per domain. Gradients are float64 for float64 features, else float32.
-struct Layer {
+// One layer's source and target rows, as contiguous matrices.
+struct FeaturePair {
   const void* features[2];
-  void* gradient[2];  // null when no gradient is wanted
+  void* gradient[2];  // null if unwanted. Float64 for float64 features, and otherwise float32
   Index width;
   DType dtype;
 };
@@ -50,8 +57,8 @@ struct Layer {
 struct Batch {
   Index rows[2];
   int layers;
-  Layer layer[kMaxLayers];
-  const std::int64_t* labels;  // LMMD alone has labels and probabilities
+  FeaturePair layer[MAX_LAYERS];
+  const std::int64_t* labels;  // only LMMD has labels and probabilities
   const void* probabilities;
   Index classes;
   DType probability_dtype;
@@ -66,6 +73,15 @@ struct Batch {
   DSTL_SHARED Index within_domain(Index row) const {
     return row < rows[kSource] ? row : row - rows[kSource];
   }
+};
+
+// The arguments of one pass. The components stand apart from the problem because all of them
+// together would not fit among the parameters of a CUDA kernel.
+struct LossArgs {
+  Problem problem;
+  Plan plan;
+  Batch batch;
+  Component component[MAX_COMPONENTS];
 };
 
 }  // namespace dstl

@@ -13,38 +13,36 @@ DSTL_SHARED double sign_of(Domain domain) { return domain == kSource ? 1.0 : -1.
 // MK-MMD. Column 0 is the biased estimator. The unbiased one adds a column per domain, which lifts
 // the weight within that domain from 1/n² to 1/(n(n − 1)). It need not leave out the diagonal:
 // the kernels sum K − K(0), which is 0 there.
-DSTL_SHARED int domain_columns(Estimator estimator) {
-  return estimator == Estimator::kUnbiased ? 3 : 1;
-}
+DSTL_SHARED int domain_columns(int pairs) { return pairs == DISTINCT_PAIRS ? 3 : 1; }
 DSTL_SHARED double domain_weight(const Batch& batch, Domain domain, Index column) {
   const double rows = batch.rows[domain];
   if (column == 0) return sign_of(domain) / rows;
   return column == 1 + domain ? 1 / (rows * std::sqrt(rows - 1)) : 0;
 }
 
-// LMMD. A class that counts has a column: its labels, and its negated probabilities, each over
-// their sum.
+// LMMD. Each class that counts has a column. Its source rows hold 1 / their number, and the target
+// rows hold minus their probability of that class, scaled to sum to −1.
 struct ClassTally {
   double target_mass;
   int source_rows;
   int predicted;  // whether it is the likeliest class of some target row
 
-  DSTL_SHARED bool counts(Estimator estimator) const {
-    return source_rows > 0 &&
-           (estimator == Estimator::kSharedClasses ? predicted != 0 : target_mass > 0);
+  DSTL_SHARED bool counts(int weighting) const {
+    return source_rows > 0 && (weighting == BY_PREDICTED_CLASS ? predicted != 0 : target_mass > 0);
   }
   DSTL_SHARED double target_factor() const { return -1 / greater(target_mass, DBL_MIN); }
 };
-DSTL_SHARED double class_divisor(Estimator estimator, Index counted, Index classes) {
-  return estimator == Estimator::kSharedClasses ? greater<Index>(counted, 1) : classes;
+DSTL_SHARED double class_divisor(int weighting, Index counted, Index classes) {
+  return weighting == BY_PREDICTED_CLASS ? greater<Index>(counted, 1) : classes;
 }
 
-// Ordered so that the greater verdict outranks the lesser.
-enum class Verdict { kValid, kInvalid, kNotFinite };
+// Ordered so that the greater of two findings is the one to report.
+enum class Validity { kValid, kInvalid, kNotFinite };
 
-DSTL_SHARED Verdict judge_probabilities(double row_sum, double row_minimum) {
-  if (!std::isfinite(row_sum)) return Verdict::kNotFinite;
-  return row_minimum < 0 || magnitude(row_sum - 1) > 0.02 ? Verdict::kInvalid : Verdict::kValid;
+DSTL_SHARED Validity check_probabilities(double row_sum, double row_minimum) {
+  if (!std::isfinite(row_sum)) return Validity::kNotFinite;
+  return row_minimum < 0 || magnitude(row_sum - 1) > PROBABILITY_TOLERANCE ? Validity::kInvalid
+                                                                           : Validity::kValid;
 }
 
 // The linear estimator. Each domain is a ring, and a row is paired with the rows before and after

@@ -1,15 +1,17 @@
-#include "cpu/bandwidth.h"
-#include "cpu/covariance.h"
-#include "cpu/kernels.h"
-#include "cpu/linear.h"
-#include "cpu/narrow_covariance.h"
-#include "cpu/pairs.h"
+// One pass of a loss: the moments of the features, the constants that follow from them, and then
+// the algorithm that the plan names.
+#include "cpu/covariance/narrow.h"
+#include "cpu/covariance/tiled.h"
+#include "cpu/entry_points.h"
+#include "cpu/pairs/bandwidth.h"
+#include "cpu/pairs/panels.h"
+#include "cpu/pairs/ring.h"
 
 namespace dstl::DSTL_ISA {
 namespace {
 
 template <class T>
-void poison(const Batch& batch) {
+void fill_with_nan(const Batch& batch) {
   *static_cast<T*>(batch.loss) = NAN;
   for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
     for (const Domain domain : {kSource, kTarget})
@@ -18,48 +20,49 @@ void poison(const Batch& batch) {
 }
 
 template <class T>
-Outcome run(const Loss& loss, const Batch& batch, Team team) {
+bool run(const LossArgs& args, ThreadTeam team) {
+  const auto& [problem, plan, batch, components] = args;
   Scratch scratch;
-  Features<T> features[kMaxLayers];
-  Spread spreads[kMaxLayers];
-  const bool by_pairs =
-      loss.estimator != Estimator::kLinear && loss.estimator != Estimator::kCovariance;
+  Features<T> features[MAX_LAYERS];
+  Moments moments[MAX_LAYERS];
+  const bool in_tiles = plan.algorithm == TILES;
   const Tiling tiling(batch, team);
-  if (by_pairs) team = tiling.team;
+  if (in_tiles) team = tiling.team;
   for (int l = 0; l < batch.layers; ++l)
-    spreads[l] = survey(batch, l, loss.ladders > 0, by_pairs && tiling.splits_features(batch, l),
-                        team, scratch, features[l]);
-  const Weights<T> weights =
-      by_pairs ? build_weights<T>(loss.estimator, batch, scratch) : Weights<T>{};
-  Terms<T> terms;
-  calibrate(loss, batch, spreads, weights.divisor, terms);
-  if (terms.poisoned || weights.verdict == Verdict::kNotFinite) {
-    poison<T>(batch);
-    return Outcome::kDone;
+    moments[l] =
+        find_moments(batch, l, problem.kernels > 0, in_tiles && tiling.splits_features(batch, l),
+                     team, scratch, features[l]);
+  const Weights<T> weights = in_tiles ? build_weights<T>(problem, batch, scratch) : Weights<T>{};
+  KernelConstants<T> constants;
+  calibrate(problem, components, batch, moments, weights.divisor, constants);
+  if (plan.cancelled) *plan.cancelled = false;
+  if (constants.gives_nan || weights.validity == Validity::kNotFinite) {
+    fill_with_nan<T>(batch);
+    return true;
   }
-  if (weights.verdict == Verdict::kInvalid) return Outcome::kInvalidClasses;
+  if (weights.validity == Validity::kInvalid) return false;
 
-  Sums sums = initial_sums(loss.estimator, batch, terms, spreads[0]);
-  if (by_pairs)
-    sums.add(sum_pairs<T>({batch, terms, features, weights, tiling}, scratch));
-  else if (loss.estimator == Estimator::kLinear)
-    sums.add(sum_ring(batch, terms, features[0], team, scratch));
-  else if (features[0].width <= kMostNarrowWidth)
-    sums.add(sum_narrow_covariance(batch, terms, features[0], team, scratch));
+  Sums sums = initial_sums(plan.algorithm, batch, constants, moments[0]);
+  if (in_tiles)
+    sums.add(sum_pairs<T>({batch, constants, features, weights, tiling}, scratch));
+  else if (plan.algorithm == DIFFERENCES)
+    sums.add(sum_ring(batch, constants, features[0], team, scratch));
+  else if (features[0].width <= kMaxNarrowWidth)
+    sums.add(sum_narrow_covariance(batch, constants, features[0], team, scratch));
   else
-    sums.add(CovarianceSum<T>(batch, terms, features[0], team, scratch).run());
-  if (!batch.is_float64() && needs_float64(loss.estimator, sums)) return Outcome::kNeedsFloat64;
+    sums.add(CovarianceSum<T>(batch, constants, features[0], team, scratch).run());
+  if (plan.cancelled) *plan.cancelled = has_cancelled(plan.algorithm, sums);
 
   for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
-    if (terms.layer[l].live) remove_radial_part(terms, l, sums, features[l], team, scratch);
-  *static_cast<T*>(batch.loss) = T(total_loss(terms, sums));
-  return Outcome::kDone;
+    if (constants.layer[l].live) remove_radial_part(constants, l, sums, features[l], team, scratch);
+  *static_cast<T*>(batch.loss) = T(total_loss(constants, sums));
+  return true;
 }
 
 }  // namespace
 
-Outcome discrepancy(const Loss& loss, const Batch& batch, Team team) {
-  return batch.is_float64() ? run<double>(loss, batch, team) : run<float>(loss, batch, team);
+bool discrepancy(const LossArgs& args, ThreadTeam team) {
+  return args.batch.is_float64() ? run<double>(args, team) : run<float>(args, team);
 }
 
 }  // namespace dstl::DSTL_ISA

@@ -2,7 +2,7 @@
 #include <chrono>
 
 #include "common/arguments.h"
-#include "cpu/kernels.h"
+#include "cpu/entry_points.h"
 
 namespace py = pybind11;
 
@@ -40,15 +40,17 @@ auto call(Kernel* kernel, int threads, const Arguments&... arguments) {
 }
 
 void add_kernels(py::module_& module, const char* isa, DiscrepancyKernel* discrepancy,
-                 StepKernel* step, SequenceKernel* sequence) {
+                 StepKernel* step, ConvLstmKernel* sequence) {
   py::module_ kernels = module.def_submodule(isa);
-  kernels.def("discrepancy", [=](const LossTuple& loss, const BatchTuple& batch, int threads) {
-    return int(call(discrepancy, threads, to_loss(loss), to_batch(batch)));
+  kernels.def("discrepancy", [=](const ProblemTuple& problem, const PlanTuple& plan,
+                                 const BatchTuple& batch, int threads) {
+    return call(discrepancy, threads, to_loss_args(problem, plan, batch));
   });
-  kernels.def("step",
-              [=](const StepTuple& tuple, int threads) { call(step, threads, to_step(tuple)); });
-  kernels.def("sequence", [=](const SequenceTuple& tuple, int threads) {
-    call(sequence, threads, to_sequence(tuple));
+  kernels.def("step", [=](const StepTuple& tuple, int threads) {
+    call(step, threads, to_step_args(tuple));
+  });
+  kernels.def("sequence", [=](const ConvLstmTuple& tuple, int threads) {
+    call(sequence, threads, to_convlstm_args(tuple));
   });
   module.attr("kernels")[isa] = kernels;
 }

@@ -1,6 +1,6 @@
 // dstl_ops.backends._cuda. The caller makes the device current in torch, and restores it after.
 #include "common/arguments.h"
-#include "cuda/kernels.h"
+#include "cuda/entry_points.h"
 
 namespace py = pybind11;
 using namespace dstl;
@@ -16,15 +16,19 @@ static cuda::Allocate with_gil(const py::function& allocate) {
 PYBIND11_MODULE(_cuda, module) {
   py::class_<cuda::Device>(module, "Device", py::module_local())
       .def(py::init<int>())
+      .def_readonly("multiprocessors", &cuda::Device::multiprocessors)
+      .def_readonly("float64_slowdown", &cuda::Device::float64_slowdown)
+      .def_readwrite("separates_arrays", &cuda::Device::separates_arrays)
       .def("discrepancy",
-           [](const cuda::Device& device, const LossTuple& loss, const BatchTuple& batch,
-              const py::function& allocate, Address stream) {
+           [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,
+              const BatchTuple& batch, const py::function& allocate, Address stream) {
              const py::gil_scoped_release release;
-             cuda::discrepancy(device, to_loss(loss), to_batch(batch), with_gil(allocate), stream);
+             cuda::discrepancy(device, to_loss_args(problem, plan, batch), with_gil(allocate),
+                               stream);
            })
       .def("step", [](const cuda::Device& device, const StepTuple& step,
                       const py::function& allocate, Address stream) {
         const py::gil_scoped_release release;
-        cuda::gate_step(device, to_step(step), with_gil(allocate), stream);
+        cuda::gate_step(device, to_step_args(step), with_gil(allocate), stream);
       });
 }

@@ -1,1 +1,1 @@
-"""Everything below the argument checks: the choice of back end, autograd and the kernels."""
+"""The implementations of the ops, and the choice among them."""

@@ -9,9 +9,11 @@ from typing import Literal
 
 import torch
 
-from .backend import REFERENCE, Backend, UnavailableError
-from .cpu import CpuBackend
-from .cuda import CudaBackend
+from .interface import Backend, UnavailableError
+from .native.cpu import CpuBackend
+from .native.cuda import CudaBackend
+from .reference import REFERENCE
+from .torch_compat import break_graph
 
 BackendName = Literal["cuda", "triton", "cpu", "reference"]
 
@@ -33,7 +35,7 @@ def use_backend(name: BackendName) -> Iterator[None]:
         raise ValueError(f"the back end must be one of {', '.join(DEVICE_TYPES)}, but got {name!r}")
     if torch.compiler.is_compiling():
         # A graph reads the choice when it runs, so the block cannot be traced into one.
-        torch._dynamo.graph_break()
+        break_graph()
     previous, _override.name = _override.name, name
     try:
         yield

@@ -1,5 +1,5 @@
 # The CUDA source as C++, against the headers of this folder in place of the toolkit's.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 pybind11_add_module(_cuda NO_EXTRAS ${PROJECT_SOURCE_DIR}/csrc/cuda/module.cpp ${kernels} fibers.cpp)
 target_include_directories(_cuda BEFORE PRIVATE .)
@@ -7,3 +7,5 @@ target_include_directories(_cuda BEFORE PRIVATE .)
 # to change stacks.
 target_compile_options(_cuda PRIVATE
   -O2 -fsanitize=alignment -fsanitize-undefined-trap-on-error -U_FORTIFY_SOURCE)
+# nvcc contracts a * b + c into one FMA, and the host compiler does so only if it has the instruction.
+target_compile_options(_cuda PRIVATE -march=native)

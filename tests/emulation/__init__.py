@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import threading
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,11 @@ import pybind11
 import torch
 from filelock import FileLock
 
-from dstl_ops.backends.cuda import CudaBackend
+from dstl_ops.backends.native.cuda import CudaBackend
 
 ROOT = Path(__file__).resolve().parents[2]
+ONE_AT_A_TIME = threading.Lock()  # the emulated GPU is global
+GUARD = 512  # bytes on either side of an allocation
 
 
 @cache
@@ -50,32 +53,48 @@ class Stream(ctypes.Structure):
 class EmulatedCudaBackend(CudaBackend):
     """Runs each call with blocks and threads in rising order, and again in falling order.
 
-    A missing barrier, or a block that depends on another, makes the two differ. A GPU of few
+    A missing barrier, or a block that depends on another, makes the two differ. The second
+    run allocates each array of the workspace alone, between guards. A GPU of few
     multiprocessors takes the paths for large batches at sizes that a test can afford.
     """
 
     def __init__(self, multiprocessors=4):
-        self.kernels, self.queue = build_emulation().Device(multiprocessors), Stream()
+        self.use(build_emulation().Device(multiprocessors))
+        self.queue, self.guards = Stream(), []
 
     def on_device(self):
         return nullcontext()
 
     def allocate(self, size):
         # NaN as any float, so that reading what no kernel wrote shows in the result.
-        return torch.full((size,), 255, dtype=torch.uint8)
+        memory = torch.full((GUARD + size + GUARD,), 255, dtype=torch.uint8)
+        self.guards += memory[:GUARD], memory[GUARD + size :]
+        return memory[GUARD:]
 
     def stream(self):
         return ctypes.addressof(self.queue)
 
     def in_both_orders(self, method, arguments):
-        self.queue.falling = False
-        rising = method(*arguments)
-        self.queue.falling = True
-        torch.testing.assert_close(method(*arguments), rising, rtol=0, atol=0, equal_nan=True)
-        return rising
+        with ONE_AT_A_TIME:
+            found = []
+            for falling in (False, True):
+                self.queue.falling = self.kernels.separates_arrays = falling
+                found.append(method(*arguments))
+            assert not self.guards or torch.cat(self.guards).min() == 255, (
+                "a kernel wrote out of bounds"
+            )
+            self.guards.clear()
+        torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
+        return found[0]
 
-    def discrepancy(self, *arguments):
-        return self.in_both_orders(super().discrepancy, arguments)
+    def discrepancy(self, problem, plan, features, classes, results):
+        def run():
+            for result in [] if plan.is_retry else results:
+                result.fill_(7)
+            CudaBackend.discrepancy(self, problem, plan, features, classes, results)
+            return [result.clone() for result in results]
+
+        self.in_both_orders(run, ())
 
     def step_forward(self, *arguments):
         return self.in_both_orders(super().step_forward, arguments)
@@ -97,3 +116,5 @@ class DryCudaBackend(EmulatedCudaBackend):
 
     def in_both_orders(self, method, arguments):
         return method(*arguments)
+
+    discrepancy = CudaBackend.discrepancy

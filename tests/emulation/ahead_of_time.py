@@ -16,8 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dstl_ops.backends.loss import BIASED, COVARIANCE, LINEAR, SHARED_CLASSES, Ladder, Loss
-from dstl_ops.backends.triton import _probe, gate, rows, tiles
+from dstl_ops._ops.plan import empty_results
+from dstl_ops.backends import constants as codes
+from dstl_ops.backends.interface import Kernel, Plan, Problem
+from dstl_ops.backends.triton import _probe, gate, losses
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
@@ -29,20 +31,25 @@ def empty(*shape, dtype=torch.float32):
 def launch_everything():
     """Between them, these take both sides of every choice that is made at compile time."""
 
-    def loss(path, estimator, ladders, coral, count, width, dtype, classes=()):
-        features = [empty(count, width, dtype=dtype)] * 2 * max(1, len(ladders))
-        path.discrepancy(Loss(estimator, ladders, 1, coral), features, classes, True)
+    def loss(plan, kernels, coral, count, width, dtype, classes=()):
+        pairs = codes.RING_PAIRS if plan.algorithm == codes.DIFFERENCES else codes.ALL_PAIRS
+        problem = Problem(
+            codes.BY_ANY_CLASS if classes else codes.BY_DOMAIN, pairs, kernels, 1, coral
+        )
+        features = [empty(count, width, dtype=dtype)] * 2
+        losses.Pass(problem, plan, features, classes, empty_results(features, True)).launch()
 
     _probe[1,]()
-    plain, live = Ladder(2.0, (1.0,) * 5, 0.0, False), Ladder(2.0, (1.0, 3.0), 0.0, True)
+    plain = Kernel(codes.GAUSSIAN, (1.0, 2.0), (1.0, 1.0), 0.0, False)
+    live = Kernel(codes.GAUSSIAN, (1.0, 2.0), (1.0, 3.0), 0.0, True)
     classes = empty(32, dtype=torch.int64), empty(32, 10, dtype=torch.bfloat16)
-    loss(rows, SHARED_CLASSES, (plain,), 0, 32, 256, torch.bfloat16, classes)
-    loss(rows, BIASED, (plain,), 1, 60, 1, torch.float32)
-    loss(tiles, SHARED_CLASSES, (plain,), 0, 32, 1, torch.bfloat16, classes)
-    loss(tiles, BIASED, (live,), 1, 600, 512, torch.float32)
-    loss(tiles, BIASED, (), 1, 32, 256, torch.float64)
-    loss(tiles, COVARIANCE, (), 1, 600, 512, torch.float32)
-    loss(tiles, LINEAR, (plain,), 0, 600, 512, torch.float32)
+    retry = codes.FLOAT64, empty(dtype=torch.int32), True
+    loss(Plan(codes.TILES, codes.FLOAT32), (plain,), 0, 32, 1, torch.bfloat16, classes)
+    loss(Plan(codes.TILES, codes.FLOAT32), (live,), 1, 600, 512, torch.float32)
+    loss(Plan(codes.TILES, *retry), (live,), 1, 600, 512, torch.float32)
+    loss(Plan(codes.COVARIANCES, codes.FLOAT32), (), 1, 600, 512, torch.float32)
+    loss(Plan(codes.COVARIANCES, *retry), (), 1, 600, 512, torch.float32)
+    loss(Plan(codes.DIFFERENCES, codes.FLOAT32), (plain,), 0, 600, 512, torch.float32)
 
     for length, dtype, carries in (2048, torch.float16, True), (3, torch.float64, False):
         gates, cell = empty(8, 80, length, dtype=dtype), empty(8, 20, length, dtype=dtype)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 from triton.runtime import interpreter
 
-from dstl_ops.backends.triton import TritonBackend, rows, tiles
+from dstl_ops.backends.triton import TritonBackend, losses
 
 _patch_language, _patched_modules = interpreter._patch_lang, set()
 _find_scalar_dtype = cache(interpreter._get_np_dtype)
@@ -40,12 +40,11 @@ class CoarseTritonBackend(TritonBackend):
     test_triton.py runs the blocks that a GPU gets.
     """
 
+    cheap_float64_products = 2.0**16
+
     def _on_device(self):
         return np.errstate(all="ignore")  # as a GPU does
 
     def discrepancy(self, *arguments):
-        with (
-            patch.object(rows, "OWN_ROWS", 16),
-            patch.multiple(tiles, TILE=128, PANEL_ROWS=512, SMALL_CORAL=1 << 16),
-        ):
+        with patch.multiple(losses, TILE=128, PANEL_ROWS=512):
             return super().discrepancy(*arguments)

@@ -11,34 +11,35 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..dtypes import accumulation_dtype
-from ..loss import (
-    LINEAR,
+from ..constants import (
+    ALL_PAIRS,
+    BY_PREDICTED_CLASS,
+    DISTINCT_PAIRS,
+    GAUSSIAN,
     PROBABILITY_TOLERANCE,
-    SHARED_CLASSES,
-    UNBIASED,
-    Classes,
-    Features,
-    Ladder,
-    Loss,
-    reject_classes,
+    RING_PAIRS,
 )
+from ..interface import Classes, Features, Kernel, Problem, accumulation_dtype, reject_classes
+from ..torch_compat import under_function_transform
+
+# Each family's f, as a function of squared distance over bandwidth.
+FAMILIES: dict[int, Callable[[Tensor], Tensor]] = {GAUSSIAN: lambda u: torch.exp(-u)}
 
 BLOCK_ELEMENTS = 1 << 22
 
 Rows = slice | Tensor | tuple[slice, None]
 
 
-def discrepancy(loss: Loss, features: Features, classes: Classes) -> Tensor:
+def discrepancy(problem: Problem, features: Features, classes: Classes) -> Tensor:
     result_dtype = accumulation_dtype(features[0].dtype)
     dtype = _working_dtype(features[0].device)
     with torch.autocast(features[0].device.type, enabled=False):
         # Multiplying by NaN spoils the loss and every gradient.
-        poison = torch.where(_is_usable(features, classes), 1.0, math.nan)
-        features = [x.to(dtype) * poison for x in features]
-        value = loss.mmd_weight * mmd(loss, features, classes) if loss.ladders else 0
-        if loss.coral_weight or not loss.ladders:
-            value = value + loss.coral_weight * coral(*features)
+        one_or_nan = torch.where(_is_usable(features, classes), 1.0, math.nan)
+        features = [x.to(dtype) * one_or_nan for x in features]
+        value = problem.mmd_weight * mmd(problem, features, classes) if problem.kernels else 0
+        if problem.coral_weight or not problem.kernels:
+            value = value + problem.coral_weight * coral(*features)
         assert isinstance(value, Tensor)
         return value.to(result_dtype)
 
@@ -47,25 +48,25 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def mmd(loss: Loss, features: Features, classes: Classes) -> Tensor:
+def mmd(problem: Problem, features: Features, classes: Classes) -> Tensor:
     """Σ_ij (WWᵀ)_ij K_ij over the stack [source; target], K being the product over the layers."""
     n, m = len(features[0]), len(features[1])
     layers = [
-        _kernel(torch.cat([features[2 * layer], features[2 * layer + 1]]), ladder)
-        for layer, ladder in enumerate(loss.ladders)
+        _kernel(torch.cat([features[2 * layer], features[2 * layer + 1]]), spec)
+        for layer, spec in enumerate(problem.kernels)
     ]
-    origin = math.prod([sum(ladder.weights) for ladder in loss.ladders])
+    origin = math.prod([sum(spec.weights) for spec in problem.kernels])
 
     def kernel(i: Rows, j: Rows) -> Tensor:
         # Pair weights sum to 0, so taking K(0) away changes nothing but to drop the diagonal.
         return torch.stack([layer(i, j) for layer in layers]).prod(0) - origin
 
-    if loss.estimator == LINEAR:
+    if problem.pairs == RING_PAIRS:
         i = torch.arange(n, device=features[0].device)
         j = (i + 1) % n
         return (kernel(i, j) + kernel(n + i, n + j) - kernel(i, n + j) - kernel(j, n + i)).mean()
 
-    weights = pair_weights(loss.estimator, features[0], m, classes)
+    weights = pair_weights(problem, features[0], m, classes)
 
     def block(rows: slice) -> Tensor:
         # Pairs above the diagonal count twice. Each block is then smaller than the last and fits
@@ -77,54 +78,53 @@ def mmd(loss: Loss, features: Features, classes: Classes) -> Tensor:
     blocks = [slice(first, first + step) for first in range(0, n + m, step)]
     evaluate: Callable[[slice], Tensor] = block
     # Function transforms do not allow checkpoints.
-    if len(blocks) > 1 and not torch._C._are_functorch_transforms_active():
+    if len(blocks) > 1 and not under_function_transform():
         from torch.utils.checkpoint import checkpoint  # here, because in torch 2.5 it loads SymPy
 
         evaluate = partial(checkpoint, block, use_reentrant=False)
     total = weights.new_zeros(())
     for rows in blocks:
         total = total + evaluate(rows)
-    return total if loss.estimator == UNBIASED else _not_below_zero(total)
+    return _not_below_zero(total) if problem.pairs == ALL_PAIRS else total
 
 
-def _kernel(stack: Tensor, ladder: Ladder) -> Callable[[Rows, Rows], Tensor]:
-    """Σ_u β_u exp(−‖z_i − z_j‖² / b_u), as a function of the indices i and j."""
+def _kernel(stack: Tensor, spec: Kernel) -> Callable[[Rows, Rows], Tensor]:
+    """One layer's kernel, as a function of the indices i and j."""
     # A power of two rounds nothing, and keeps the squares of tiny or huge features in range.
     spread = (stack - stack[0]).detach().abs().amax()
-    scale = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
-    z = stack / scale
-    if ladder.fixed_bandwidth:
-        bandwidth = (ladder.fixed_bandwidth / scale / scale).clamp(min=1e-36)
+    unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
+    z = stack / unit
+    if spec.bandwidth:
+        bandwidth = (spec.bandwidth / unit / unit).clamp(min=1e-36)
     else:
         bandwidth = 2 * _centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
-        bandwidth = torch.where(spread > 0, bandwidth if ladder.live else bandwidth.detach(), 1)
-    middle = len(ladder.weights) // 2
+        bandwidth = torch.where(spread > 0, bandwidth if spec.live else bandwidth.detach(), 1)
 
     def kernel(i: Rows, j: Rows) -> Tensor:
         distance = (z[i] - z[j]).square().sum(-1) / bandwidth
-        gaussians = [
-            weight * torch.exp(-distance / ladder.multiplier ** (u - middle))
-            for u, weight in enumerate(ladder.weights)
+        terms = [
+            weight * FAMILIES[spec.family](distance / scale)
+            for scale, weight in zip(spec.scales, spec.weights, strict=True)
         ]
-        return sum(gaussians[1:], gaussians[0])
+        return sum(terms[1:], terms[0])
 
     return kernel
 
 
-def pair_weights(estimator: int, source: Tensor, m: int, classes: Classes) -> Tensor:
+def pair_weights(problem: Problem, source: Tensor, m: int, classes: Classes) -> Tensor:
     """W, of n + m rows, in the dtype and on the device of `source`."""
     n = len(source)
     if not classes:
         in_source = (torch.arange(n + m, device=source.device) < n).to(source.dtype)[:, None]
         columns = [in_source / n - (1 - in_source) / m]
-        if estimator == UNBIASED:  # lifts 1/n² to 1/(n(n − 1)) within each domain
+        if problem.pairs == DISTINCT_PAIRS:  # lifts 1/n² to 1/(n(n − 1)) within each domain
             columns += [in_source / (n * (n - 1) ** 0.5), (1 - in_source) / (m * (m - 1) ** 0.5)]
         return torch.cat(columns, 1)
 
     labels, probabilities = classes[0], classes[1].detach().to(source.dtype)
     every_class = torch.arange(probabilities.shape[1], device=source.device)
     one_hot = (labels[:, None] == every_class).to(source.dtype)
-    if estimator == SHARED_CLASSES:
+    if problem.weighting == BY_PREDICTED_CLASS:
         predicted = (probabilities.argmax(1, keepdim=True) == every_class).any(0)
         counts = one_hot.any(0) & predicted
         divisor = counts.sum().to(source.dtype)
@@ -161,7 +161,7 @@ def _is_usable(features: Features, classes: Classes) -> Tensor:
     if not classes:
         return finite
     valid = _classes_are_valid(*classes)
-    can_look = valid.is_cpu and not torch._C._are_functorch_transforms_active()
+    can_look = valid.is_cpu and not under_function_transform()
     if can_look and finite and not valid:
         reject_classes(*classes)
     return finite & valid

@@ -7,10 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import Backend, UnavailableError
-from ..cuda import require_nvidia_gpu
-from ..loss import Classes, Features, Loss
-from . import gate, rows, tiles
+from ..interface import Backend, UnavailableError
+from ..native.cuda import require_nvidia_gpu
+from . import gate, losses
 from .language import kernel
 
 
@@ -23,6 +22,8 @@ IS_INTERPRETED = not isinstance(_probe, triton.JITFunction)
 
 
 class TritonBackend(Backend):
+    cheap_float64_products = 2.0**26
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         if IS_INTERPRETED and device.type == "cpu":
@@ -50,12 +51,9 @@ class TritonBackend(Backend):
         """Triton launches on the current stream of the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
-    def discrepancy(
-        self, loss: Loss, features: Features, classes: Classes, with_gradient: bool
-    ) -> list[Tensor]:
-        launch = rows.discrepancy if rows.suits(loss, features, classes) else tiles.discrepancy
+    def discrepancy(self, *arguments: Any) -> None:
         with self._on_device():
-            return launch(loss, features, classes, with_gradient)
+            losses.Pass(*arguments).launch()
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         with self._on_device():

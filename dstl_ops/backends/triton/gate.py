@@ -14,11 +14,11 @@ from torch import Tensor
 
 from .language import block_for, ceil_div, inline, kernel, load_wide, round_up
 
-# A strip's fields, as their first rows. The LEADER is the first channel that has the max.
-MEAN, MAX, LEADER, MASK, LOGIT_GRADIENT, MEAN_GRADIENT, MAX_GRADIENT, STRIP_ROWS = map(
+# A strip's fields, as their first rows. The ARGMAX is the first channel that has the max.
+MEAN, MAX, ARGMAX, MASK, LOGIT_GRADIENT, MEAN_GRADIENT, MAX_GRADIENT, STRIP_ROWS = map(
     tl.constexpr, range(0, 32, 4)
 )
-MOST_PROGRAMS = 1024
+MAX_PROGRAMS = 1024
 
 
 def forward(gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,7 @@ def backward(
 
 
 def _launch(gates: Tensor, cell: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor | None:
-    """Backward returns each program's share of the weight's gradient."""
+    """Backward returns each program's part of the weight's gradient."""
     (batch, channels, length), taps = cell.shape, weight.shape[2]
     is_backward = others[-1] is not None
     reach = min(taps // 2, length - 1)
@@ -51,7 +51,7 @@ def _launch(gates: Tensor, cell: Tensor, weight: Tensor, *others: Tensor | None)
     # A tile and its margins fill whole blocks, and the margins at most double the work.
     tile = length if length <= block else round_up(4 * margin + 1, block) - 2 * margin
     span = tile + 2 * margin
-    programs = min(batch * ceil_div(length, tile), MOST_PROGRAMS)
+    programs = min(batch * ceil_div(length, tile), MAX_PROGRAMS)
     strips = weight.new_empty(programs, STRIP_ROWS.value, span)
     of_programs = weight.new_zeros(programs, *weight.shape) if is_backward else None
     tensors = gates.contiguous(), cell, weight.contiguous(), *others, of_programs, strips
@@ -90,22 +90,22 @@ def pool(
 ) -> None:
     dtype: tl.constexpr = strip.dtype.element_ty
     gate = tl.arange(0, 4)[:, None]
-    share = (1 / channels.to(tl.float64)).to(dtype)  # taken first, so that the sum cannot overflow
+    inverse_count = (1 / channels.to(tl.float64)).to(dtype)  # dividing first avoids overflow
     means = tl.full((4, depth, p.shape[1]), 0, dtype)
     peaks = means - float("inf")
-    leaders = tl.full((4, depth, p.shape[1]), 0, tl.int32)
+    argmaxes = tl.full((4, depth, p.shape[1]), 0, tl.int32)
     for first in range(0, channels, depth):
         h = first + tl.arange(0, depth)[None, :, None]
         rows = gate[:, :, None].to(tl.int64) * channels + h
         x = load_wide(gates + rows * length + p[:, None, :], (h < channels) & inside[:, None, :])
-        means += x * share
-        leads = (h < channels) & (x > peaks)
-        peaks, leaders = tl.where(leads, x, peaks), tl.where(leads, h, leaders)
+        means += x * inverse_count
+        is_argmax = (h < channels) & (x > peaks)
+        peaks, argmaxes = tl.where(is_argmax, x, peaks), tl.where(is_argmax, h, argmaxes)
     peak = tl.max(peaks, 1)
-    leader = tl.min(tl.where(peaks == peak[:, None, :], leaders, channels), 1)
+    argmax = tl.min(tl.where(peaks == peak[:, None, :], argmaxes, channels), 1)
     tl.store(strip + (MEAN + gate) * span + p, tl.sum(means, 1), inside)
     tl.store(strip + (MAX + gate) * span + p, peak, inside)
-    tl.store(strip + (LEADER + gate) * span + p, leader, inside)
+    tl.store(strip + (ARGMAX + gate) * span + p, argmax, inside)
 
 
 @inline
@@ -157,9 +157,9 @@ def store_gate_gradient(
     is_real: tl.tensor,
     inside: tl.tensor,
 ) -> None:
-    leads = h == tl.load(site + LEADER * span, inside, 0.0).to(tl.int32)
+    is_argmax = h == tl.load(site + ARGMAX * span, inside, 0.0).to(tl.int32)
     pooled = tl.load(site + MEAN_GRADIENT * span, inside, 0.0)
-    pooled += tl.where(leads, tl.load(site + MAX_GRADIENT * span, inside, 0.0), 0.0)
+    pooled += tl.where(is_argmax, tl.load(site + MAX_GRADIENT * span, inside, 0.0), 0.0)
     tl.store(gradient, of_masked * tl.load(site + MASK * span, inside, 0.0) + pooled, is_real)
 
 

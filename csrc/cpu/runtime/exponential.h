@@ -1,0 +1,81 @@
+// The exponential on vectors, and the activations that follow from it.
+#pragma once
+
+#include <limits>
+
+#include "cpu/runtime/bundle.h"
+
+namespace dstl::DSTL_ISA {
+
+// The `Math` of common/kernels.h and common/gate.h.
+template <class T>
+struct SimdMath {
+  static constexpr bool kPrefersSquaring = true;
+
+  // For x ≤ 0. Results below the least normal number are 0.
+  static DSTL_SHARED Vector<T> exp2(Vector<T> x) {
+    const Power<1> power(Bundle<T, 1>::of([=](int) { return at_least(T(-kBias), x); }));
+    return (power.template series<0, kDegree + 1>() * power.whole).part[0];
+  }
+
+  // These two keep NaN, and saturate to exactly 0, 1 or −1.
+  template <int N>
+  static DSTL_SHARED Bundle<T, N> sigmoid(const Bundle<T, N>& x) {
+    const Power<N> power(clamp(x * -kLog2E, -kBias, kBias + 1));
+    return 1 / (power.template series<0, kDegree>() * power.whole + 1);
+  }
+  template <int N>
+  static DSTL_SHARED Bundle<T, N> tanh(const Bundle<T, N>& x) {
+    const Power<N> power(clamp(x * (2 * kLog2E), -64, 64));
+    // e²ˣ − 1, without the cancellation that would cost small results their digits.
+    const Bundle<T, N> excess =
+        power.template series<1, kDegree>() * (power.fraction * power.whole) + (power.whole - 1);
+    return excess / (excess + 2);
+  }
+
+ private:
+  static constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr int kDegree = sizeof(T) == 4 ? 6 : 12;  // leaves an error of one last place
+  static constexpr T kLog2E = 1.4426950408889634;
+
+  static constexpr Pack<T, 16> kTaylor = [] {
+    Pack<T, 16> coefficients{};
+    double next = 1;
+    for (int power = 0; power < 16; next *= 0.6931471805599453 / ++power)
+      coefficients.item[power] = T(next);
+    return coefficients;
+  }();
+
+  // 2ˣ = whole · 2^fraction, where |fraction| ≤ ½. `whole` is 0 at −kBias, and ∞ at kBias + 1.
+  template <int N>
+  struct Power {
+    using V = Bundle<T, N>;
+    V whole, fraction;
+
+    DSTL_SHARED explicit Power(const V& x) {
+      // Adding this rounds to an integer, and leaves that integer's biased form in the low bits.
+      constexpr T kRounder = T(3ll << (kMantissaBits - 1)) + kBias;
+      using Unsigned = Vector<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+      const V rounded = x + kRounder;
+      whole = V::of([&](int i) { return (Vector<T>)((Unsigned)rounded.part[i] << kMantissaBits); });
+      fraction = x - (rounded - kRounder);
+    }
+
+    // The terms First to Last of 2^fraction, over fraction^First.
+    template <int First, int Last>
+    DSTL_SHARED V series() const {
+      V sum = kTaylor.item[Last];
+      DSTL_UNROLL
+      for (int term = Last - 1; term >= First; --term) sum = sum * fraction + kTaylor.item[term];
+      return sum;
+    }
+  };
+
+  template <int N>
+  static DSTL_SHARED Bundle<T, N> clamp(const Bundle<T, N>& x, T least, T most) {
+    return Bundle<T, N>::of([&](int i) { return at_most(most, at_least(least, x.part[i])); });
+  }
+};
+
+}  // namespace dstl::DSTL_ISA

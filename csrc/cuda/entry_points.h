@@ -1,0 +1,32 @@
+// The entry points of the CUDA kernels, without any CUDA type. None of them waits for the device.
+#pragma once
+
+#include <functional>
+
+#include "common/gate.h"
+#include "common/problem.h"
+
+namespace dstl::cuda {
+
+// Returns a workspace of that many bytes, aligned to 16, which outlives the queued work.
+using Allocate = std::function<std::uintptr_t(Index)>;
+
+struct Device {
+  int index, multiprocessors;
+  int float64_slowdown;  // against float32
+  // Whether each array of a workspace is allocated alone, so that a memory checker sees its bounds.
+  bool separates_arrays = false;
+
+  // Throws if this build's kernels cannot run there. Some of these facts are slow to ask for.
+  explicit Device(int index);
+};
+
+// Queues the loss and, if the batch has room for them, the gradients.
+void discrepancy(const Device& device, const LossArgs& args, const Allocate& allocate,
+                 std::uintptr_t stream);
+
+// Queues the gate step, forward or backward.
+void gate_step(const Device& device, const GateStepArgs& step, const Allocate& allocate,
+               std::uintptr_t stream);
+
+}  // namespace dstl::cuda

@@ -1,0 +1,108 @@
+// Launching, and reading typed memory: what every kernel here needs.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/entry_points.h"
+
+#define DSTL_DEVICE __device__ __forceinline__
+
+namespace dstl::cuda {
+
+constexpr int kWarp = 32, kThreads = 256, kWarps = kThreads / kWarp;
+
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(error));
+}
+
+struct Stream {
+  cudaStream_t handle;
+  int multiprocessors;
+
+  // Makes the device current.
+  Stream(const Device& device, std::uintptr_t address)
+      : handle(reinterpret_cast<cudaStream_t>(address)), multiprocessors(device.multiprocessors) {
+    check(cudaSetDevice(device.index));
+  }
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), dim3 grid, int threads,
+              const Arguments&... arguments) const {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid;
+    config.blockDim = threads;
+    config.stream = handle;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  // Blocks for a kernel that strides over `items`.
+  int resident_blocks(Index items) const { return int(lesser<Index>(items, 8 * multiprocessors)); }
+};
+
+// Carves the workspace into arrays. With a null base it only measures them.
+struct Arena {
+  std::uintptr_t base = 0;
+  const Allocate* separately = nullptr;  // if set, each array gets an allocation of its own
+  Index used = 0;
+
+  template <class T>
+  T* take(Index count) {
+    if (separately) return reinterpret_cast<T*>((*separately)(count * sizeof(T)));
+    const Index offset = used;
+    used += round_up(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(base + offset);
+  }
+};
+
+DSTL_DEVICE int lane() { return threadIdx.x % kWarp; }
+DSTL_DEVICE int warp() { return threadIdx.x / kWarp; }
+DSTL_DEVICE int warps() { return blockDim.x / kWarp; }
+
+DSTL_DEVICE float widen(__half value) { return __half2float(value); }
+DSTL_DEVICE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+DSTL_DEVICE float widen(float value) { return value; }
+DSTL_DEVICE double widen(double value) { return value; }
+
+// Calls body(a null pointer to the dtype's C++ type). Choosing outside a loop lets its loads
+// overlap. Kernels that compute in float32 never see float64 features.
+template <class T, class Body>
+DSTL_DEVICE void with_dtype(DType dtype, Body body) {
+  if constexpr (sizeof(T) == 8)
+    if (dtype == DType::kFloat64) return body(static_cast<const double*>(nullptr));
+  if (dtype == DType::kFloat16) return body(static_cast<const __half*>(nullptr));
+  if (dtype == DType::kBFloat16) return body(static_cast<const __nv_bfloat16*>(nullptr));
+  body(static_cast<const float*>(nullptr));
+}
+
+template <class T>
+DSTL_DEVICE T read(const void* values, DType dtype, Index index) {
+  T value;
+  with_dtype<T>(dtype, [&](auto* type) { value = widen(decltype(type)(values)[index]); });
+  return value;
+}
+
+// The `Math` of common/kernels.h.
+template <class T>
+struct ThreadMath {
+  static constexpr bool kPrefersSquaring = false;
+
+  // In float32 this is one instruction. The library's exp2f adds several for subnormal results.
+  static DSTL_SHARED T exp2(T x) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (sizeof(T) == 4) {
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    }
+#endif
+    return std::exp2(x);
+  }
+};
+
+}  // namespace dstl::cuda

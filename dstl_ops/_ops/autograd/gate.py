@@ -1,0 +1,85 @@
+"""The gate step. It saves its inputs, from which the backward kernel recomputes the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.interface import Backend
+from ...backends.reference import convlstm as reference
+from ...backends.selection import select
+from ...backends.torch_compat import bare_apply
+from .routing import (
+    Gradients,
+    Routes,
+    call,
+    define_operator,
+    needs_operator,
+    needs_reference_backward,
+    reference_backward,
+    saveable,
+)
+
+
+def step(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """From the gates, the cell and the attention's weight to the hidden state and the next cell."""
+    hidden, cell = (
+        call(_ROUTES, inputs, *inputs) if inputs[0].shape[0] != 0 else reference.step(*inputs)
+    )
+    return hidden, cell
+
+
+def _setup(ctx: Any, inputs: Sequence[Tensor], output: Any) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*saveable(inputs))
+
+
+def _backward(
+    ctx: Any, hidden: Tensor | None, cell: Tensor | None, backend: Backend | None = None
+) -> Gradients:
+    """Takes the gradients of both outputs. Without a back end it calls the operator."""
+    inputs, given = ctx.saved_tensors, [x for x in (hidden, cell) if x is not None]
+    if not given:
+        return (None,) * len(inputs)
+    if needs_reference_backward(given):
+        return reference_backward(reference.step, inputs, (hidden, cell))
+    gates, previous_cell, weight = inputs
+    hidden = torch.zeros_like(given[0]) if hidden is None else hidden
+    if backend is None or needs_operator(given):
+        return tuple(torch.ops.dstl_ops.step_backward.default(*inputs, hidden, cell))
+    return backend.step_backward(gates, previous_cell, weight, hidden, cell)
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.backend = backend
+        _setup(ctx, inputs, None)
+        return backend.step_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, hidden: Tensor | None, cell: Tensor | None) -> Gradients:
+        return None, *_backward(ctx, hidden, cell, ctx.backend)
+
+
+_ROUTES = Routes(
+    reference.step,
+    lambda _, *inputs: torch.ops.dstl_ops.step_forward.default(*inputs),
+    bare_apply(_Step),
+    lambda backend, *inputs: backend.step_forward(*inputs),
+)
+
+_INPUTS = "Tensor gates, Tensor cell, Tensor weight"
+define_operator(
+    f"step_forward({_INPUTS}) -> (Tensor, Tensor)",
+    lambda *arguments: select(arguments[0].device).step_forward(*arguments),
+    lambda gates, cell, weight: (cell.new_empty(cell.shape), cell.new_empty(cell.shape)),
+)
+define_operator(
+    f"step_backward({_INPUTS}, Tensor hidden_gradient, Tensor? cell_gradient)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda *arguments: select(arguments[0].device).step_backward(*arguments),
+    lambda *arguments: tuple(x.new_empty(x.shape) for x in arguments[:3]),
+)
+torch.library.register_autograd("dstl_ops::step_forward", _backward, setup_context=_setup)

@@ -1,0 +1,124 @@
+"""The back end on the C++ extension, csrc/cpu."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, float32, float64
+
+from ..constants import FLOAT64
+from ..convlstm import ConvLstmArgs, ConvLstmResults
+from ..interface import DTYPE_CODES, Classes, Features, Plan, Problem, reject_classes
+from .extension import (
+    NativeBackend,
+    addresses,
+    batch_tuple,
+    contiguous,
+    import_extension,
+    plan_tuple,
+)
+
+
+def _float32(*tensors: Any) -> list[Any]:
+    return [x.float() if isinstance(x, Tensor) else x for x in tensors]
+
+
+def _is_half(x: Tensor) -> bool:
+    return x.dtype.itemsize == 2
+
+
+class CpuBackend(NativeBackend):
+    """The kernels take float32 and float64. Halves are widened here, and their results rounded."""
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.module = import_extension("_cpu", "reinstall dstl_ops with GCC or Clang on the PATH")
+        self.instruction_set = instruction_set or next(iter(self.module.kernels))
+        self.kernels = self.module.kernels[self.instruction_set]
+
+    def describe(self) -> str:
+        threads = f"{torch.get_num_threads()} threads"
+        return f"{self.instruction_set}, {threads if self.module.threaded else 'no OpenMP'}"
+
+    def discrepancy(
+        self,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        classes: Classes,
+        results: list[Tensor],
+    ) -> None:
+        dtype = float64 if plan.precision == FLOAT64 else float32
+        features = [x if x.dtype is dtype else x.to(dtype) for x in features]
+        if classes and classes[1].dtype is not dtype:
+            classes = classes[0], classes[1].to(dtype)
+        found = [x.double() for x in results] if plan.is_retry else results
+        batch = batch_tuple(features, classes, found)
+        if not self.kernels.discrepancy(problem, plan_tuple(plan), batch, torch.get_num_threads()):
+            reject_classes(*classes)
+        if plan.is_retry:
+            for result, wide in zip(results, found, strict=True):
+                result.copy_(wide)
+
+    def launch_step(self, step: tuple[Any, ...]) -> None:
+        self.kernels.step(step, torch.get_num_threads())
+
+    def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if not _is_half(gates):
+            return super().step_forward(gates, cell, weight)
+        hidden, cell = super().step_forward(gates.float(), cell.float(), weight)
+        return hidden.to(gates.dtype), cell.to(gates.dtype)
+
+    def step_backward(self, gates: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+        if not _is_half(gates):
+            return super().step_backward(gates, *others)
+        wide = super().step_backward(*_float32(gates, *others))
+        return wide[0].to(gates.dtype), wide[1].to(gates.dtype), wide[2]
+
+    def layer_forward(self, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults:
+        if _is_half(layer.input):
+            wide = self.layer_forward(ConvLstmArgs(*_float32(*layer)), with_tape)
+            return ConvLstmResults(*(x.to(layer.input.dtype) for x in wide))
+        if _leaves_threads_idle(layer):
+            return super().layer_forward(layer, with_tape)
+        layer = ConvLstmArgs(*contiguous(*layer))
+        results = layer.empty_results(with_tape)
+        self._launch_layer(layer, results, [None] * 9)
+        return results
+
+    def layer_backward(self, layer: ConvLstmArgs, *others: Any) -> list[Tensor]:
+        if _is_half(layer.input):
+            wide = self.layer_backward(ConvLstmArgs(*_float32(*layer)), *_float32(*others))
+            dtypes = [(layer.input if x is None else x).dtype for x in layer[:7]]
+            return [x.to(dtype) for x, dtype in zip(wide, dtypes, strict=True)]
+        if _leaves_threads_idle(layer):
+            return super().layer_backward(layer, *others)
+        layer = ConvLstmArgs(*contiguous(*layer))
+        output, gates, cells, *upstream, input_wanted = contiguous(*others)
+        gradients = layer.empty_gradients(input_wanted)
+        self._launch_layer(layer, (output, None, gates, cells), [*gradients, *upstream])
+        return gradients
+
+    def _launch_layer(
+        self,
+        layer: ConvLstmArgs,
+        results: Sequence[Tensor | None],
+        gradients: Sequence[Tensor | None],
+    ) -> None:
+        sizes = (
+            *layer.input.shape,
+            *layer.weight_hh.shape[1:],
+            layer.stride,
+            layer.attention.shape[2],
+        )
+        *values, gates, cells = addresses((*layer[:7], *results))
+        code = DTYPE_CODES[layer.input.dtype]
+        arguments = sizes, code, values, addresses(gradients), gates, cells
+        self.kernels.sequence(arguments, torch.get_num_threads())
+
+
+def _leaves_threads_idle(layer: ConvLstmArgs) -> bool:
+    """The fused layer gives each sample to one thread, and is about twice as fast per thread as
+    torch's convolutions. So those win once more than half of the threads would have no sample.
+    """
+    batch, channels, length = layer.state_shape()
+    return torch.get_num_threads() > 2 * batch and channels * length >= 1 << 14

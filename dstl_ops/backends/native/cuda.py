@@ -1,0 +1,79 @@
+"""The back end on the CUDA extension, csrc/cuda."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..interface import Classes, Features, Plan, Problem, UnavailableError
+from ..torch_compat import current_stream
+from .extension import NativeBackend, batch_tuple, import_extension, plan_tuple
+
+
+class CudaBackend(NativeBackend):
+    has_all_differences = True
+
+    def __init__(self, device: torch.device) -> None:
+        module = import_extension("_cuda", "reinstall dstl_ops with nvcc on the PATH")
+        require_nvidia_gpu()
+        self.index = torch.cuda.current_device() if device.index is None else device.index
+        try:
+            with self.on_device():
+                self.use(module.Device(self.index))
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"{error}: reinstall dstl_ops with a CUDA toolkit that suits this GPU and driver"
+            ) from None
+
+    def use(self, kernels: Any) -> None:
+        self.kernels = kernels
+        self.cheap_float64_products = 2**20 * kernels.multiprocessors / kernels.float64_slowdown
+        # This setting gives each tensor bounds of its own, for compute-sanitizer to check.
+        kernels.separates_arrays = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name(self.index)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.index)
+
+    def allocate(self, size: int) -> Tensor:
+        """Torch's allocator orders reuse by stream, and takes part in graph capture."""
+        return torch.empty(size, dtype=torch.uint8, device=self.index)
+
+    def stream(self) -> int:
+        return int(current_stream(self.index))
+
+    def discrepancy(
+        self,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        classes: Classes,
+        results: list[Tensor],
+    ) -> None:
+        batch = batch_tuple(features, classes, results)
+        self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch)
+
+    def launch_step(self, step: tuple[Any, ...]) -> None:
+        self._launch(self.kernels.step, step)
+
+    def _launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        workspace = []
+
+        def allocate(size: int) -> int:
+            workspace.append(self.allocate(size))
+            return workspace[-1].data_ptr()
+
+        with self.on_device():
+            kernel(*arguments, allocate, self.stream())
+
+
+def require_nvidia_gpu() -> None:
+    if torch.version.cuda is None:
+        raise UnavailableError("this build of torch has no CUDA support")
+    if not torch.cuda.is_available():
+        raise UnavailableError("torch finds no NVIDIA GPU")

@@ -1,0 +1,71 @@
+"""Every private name of torch that this package uses.
+
+Each saves microseconds, or has no public equivalent. If a release of torch drops one, its stand-in
+gives the cautious answer, so calls stay right and only get slower.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _find(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        found: Callable[..., Any] = attrgetter(name)(torch)
+    except AttributeError:
+        return stand_in
+    return found
+
+
+def _assume_so(*arguments: object) -> bool:
+    return True
+
+
+def _multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
+    for x in tensors:
+        x.mul_(factor)
+
+
+under_function_transform = _find("_C._are_functorch_transforms_active", _assume_so)
+under_dispatch_mode = _find("_C._len_torch_dispatch_stack", _assume_so)
+under_jit_trace = _find("_C._get_tracing_state", torch.jit.is_tracing)  # type: ignore[attr-defined]
+graph_is_kept = _find("_C._autograd._get_current_graph_task_keep_graph", _assume_so)
+multiply_each = _find("_foreach_mul_", _multiply_each)
+current_stream = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _assume_so)
+_is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", _assume_so)
+
+
+def under_forward_ad() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_batched(upstream: Tensor) -> bool:
+    """Whether backward runs under vmap, as it does for `is_grads_batched`."""
+    return bool(_is_legacy_batched(upstream) or _is_wrapped(upstream))
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """An autograd.Function's `apply` without its checks for torch.func, which the caller makes."""
+    base = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = getattr(base, "apply", function.apply)
+    return apply
+
+
+# The last two have no stand-in. They are looked up when needed, which a plain call never does.
+
+
+def autograd_in_operator() -> AbstractContextManager[Any]:
+    """Turns autograd back on in an operator's body, which torch runs with autograd excluded."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
