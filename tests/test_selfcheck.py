@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dstl_ops._ops import selfcheck
-from dstl_ops.backends.cpu import CpuBackend
+from dstl_ops.backends.native.cpu import CpuBackend
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 from dstl_ops.backends import selection
-from dstl_ops.backends.cpu import CpuBackend
+from dstl_ops.backends.native.cpu import CpuBackend
 
 from .results import Machine
 
