@@ -30,10 +30,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Within a rank the ops take turns, so that a run which is cut short has some rows of each."""
     seen: Counter[tuple[str, int]] = Counter()
 
-    def place(item: pytest.Item) -> tuple[int, int]:
+    def place(item: pytest.Item) -> tuple[int, int, bool]:
         op, rank = next(item.iter_markers("row")).args
         seen[op, rank] += 1
-        return rank, seen[op, rank]
+        return rank, seen[op, rank], item.path.name != "test_ops.py"
 
     items.sort(key=place)
 

@@ -31,7 +31,7 @@ export PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1
 
 if $rehearsal; then
   export CUDA_VISIBLE_DEVICES='' TRITON_INTERPRET=1 DSTL_BENCH_REHEARSAL=1
-  cuda=emulated triton=interpreted cores=1 shortened=(--first 4)
+  cuda=emulated triton=interpreted cores=1 shortened=(--first 6)
 else
   cuda=gpu-cuda triton=gpu-triton cores=$(env -u OMP_NUM_THREADS nproc) shortened=()
 fi
@@ -107,7 +107,11 @@ sanitize() { # tool, back end, options of the tool
   $rehearsal && launcher=()
   # Without the caching allocator each tensor, and each array of a workspace, has its own bounds.
   # These tests launch few kernels but ours, so none is filtered out.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 pytest_stage "$1-$2" 85 tests/test_sanitizer.py -k "$2"
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 pytest_stage "$1-$2" 80 tests/test_sanitizer.py -k "$2"
+}
+
+self_check() { # back end, percentage
+  stage "self-check-$1" "$2" "$python" -m dstl_ops --check "$1"
 }
 
 check_kernels() {
@@ -115,16 +119,12 @@ check_kernels() {
   local sanitizer=(compute-sanitizer --error-exitcode 1 --print-limit 20 --launch-timeout 0)
   local memcheck=(--padding 256 --destroy-on-device-error kernel --report-api-errors no)
 
-  # Nothing here is timed with care, so the stages share the machine.
-  if $rehearsal; then
-    stage self-check 85 env -u TRITON_INTERPRET "$python" -m dstl_ops --check cpu &
-  else
-    stage self-check 85 "$python" -m dstl_ops --check cuda triton &
-  fi
-  worker_stage "tests-$cuda" 85 25 "${suite[@]}" -k "$cuda and not host_sync" &
-  worker_stage "tests-$triton" 85 40 "${suite[@]}" -k "$triton and not host_sync" &
+  self_check "$($rehearsal && echo cpu || echo cuda)" 60
+  # Nothing in these stages is timed, so they share the machine.
+  worker_stage "tests-$cuda" 80 25 "${suite[@]}" -k "$cuda and not host_sync" &
+  worker_stage "tests-$triton" 80 40 "${suite[@]}" -k "$triton and not host_sync" &
   # Some container runtimes do not let compute-sanitizer reach the GPU.
-  if $rehearsal || stage sanitizer-attaches 85 "${sanitizer[@]}" --report-api-errors no \
+  if $rehearsal || stage sanitizer-attaches 80 "${sanitizer[@]}" --report-api-errors no \
     "$python" -c "import torch; torch.ones(1, device='cuda').item()"; then
     sanitize memcheck "$cuda" "${memcheck[@]}" &
     sanitize memcheck "$triton" "${memcheck[@]}" &
@@ -132,8 +132,11 @@ check_kernels() {
     sanitize synccheck "$cuda" &
   fi
   wait
+  $rehearsal && return
+  # Triton's kernels are compiled by now.
+  self_check triton 92
   # These tests race the host against the GPU, so they have the machine to themselves.
-  $rehearsal || worker_stage host-sync 100 0 "${suite[@]}" -k host_sync
+  worker_stage host-sync 100 0 "${suite[@]}" -k host_sync
 }
 
 time_kernels() {
@@ -156,7 +159,7 @@ summarise() {
   done
   echo
   if [[ $command == check ]]; then
-    cat "$work/self-check.log" 2>/dev/null
+    cat "$work"/self-check-*.log 2>/dev/null
   else
     cat "$work/report.log"
   fi

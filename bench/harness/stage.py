@@ -33,12 +33,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    seen: Counter[str] = Counter()
+    cases_seen: Counter[str] = Counter()
+    functions_seen: Counter[tuple[Path, int]] = Counter()
 
-    def turn(item: pytest.Item) -> int:
+    def turn(item: pytest.Item) -> tuple[int, int]:
+        """The test functions take turns, and within such a round the files do."""
         function = item.nodeid.partition("[")[0]
-        seen[function] += 1
-        return seen[function]
+        cases_seen[function] += 1
+        functions_seen[item.path, cases_seen[function]] += 1
+        return cases_seen[function], functions_seen[item.path, cases_seen[function]]
 
     if config.option.breadth_first:
         items.sort(key=turn)
