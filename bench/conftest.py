@@ -24,6 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "row(op, rank): rows of a lower rank run first")
     # torch.compile writes out every graph for any log handler, and pytest would give it one.
     config.pluginmanager.set_blocked("logging-plugin")
+    machine.use_one_malloc_arena()
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -30,9 +30,12 @@ ON_GPU = DEVICE.type == "cuda"
 GPU_PLAN = ON_GPU or os.environ.get("DSTL_BENCH_REHEARSAL") == "1"
 
 LIBC = ctypes.CDLL(None)
-# With several malloc arenas, peak_bytes would miss the memory that malloc_trim leaves in them.
-M_ARENA_MAX = -8
-LIBC.mallopt(M_ARENA_MAX, 1)
+M_ARENA_MAX = -8  # from malloc.h
+
+
+def use_one_malloc_arena() -> None:
+    """malloc_trim empties only the first arena, so peak_bytes would miss what others keep."""
+    LIBC.mallopt(M_ARENA_MAX, 1)
 
 
 def synchronize() -> None:

@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 class Recorder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.failed: set[str] = set()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -61,8 +62,12 @@ class Recorder:
             self.save(report)
 
     def save(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        # When a worker ends after a failed test, xdist reports that test a second time.
+        if report.nodeid in self.failed:
+            return
         reason = ""
         if report.failed:
+            self.failed.add(report.nodeid)
             # pytest prints tracebacks at its end, which a stopped run never reaches.
             print(f"\n{report.nodeid}\n{report.longreprtext}\n{report.capstderr}", flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
