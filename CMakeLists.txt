@@ -14,7 +14,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include_directories(csrc)
 # No -ffast-math, which loses NaNs. Scalars and vectors alias each other throughout.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-fno-strict-aliasing;-ffp-contract=fast>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-fno-strict-aliasing;-ffp-contract=fast;-fno-math-errno>")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -46,7 +46,8 @@ endif()
 # objects define, the linker keeps the first, and so none runs an instruction that its caller lacks.
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT
-    csrc/cpu/discrepancy.cpp csrc/cpu/convlstm/gate.cpp csrc/cpu/convlstm/layer.cpp)
+    csrc/cpu/discrepancy.cpp csrc/cpu/convlstm/gate.cpp csrc/cpu/convlstm/layer.cpp
+    csrc/cpu/permutations/test.cpp)
   target_compile_definitions(cpu_${isa} PRIVATE DSTL_ISA=${isa})
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   if(OpenMP_CXX_FOUND)

@@ -1,9 +1,21 @@
 """Fused kernels for domain adaptation in PyTorch."""
 
-from . import nn
+from . import kernels, nn
 from .backends.selection import use_backend
 from .coral import cor_mmd, coral
 from .gate import sa_convlstm_step
 from .mmd import jmmd, lmmd, mk_mmd
+from .two_sample import mmd_test
 
-__all__ = ["cor_mmd", "coral", "jmmd", "lmmd", "mk_mmd", "nn", "sa_convlstm_step", "use_backend"]
+__all__ = [
+    "cor_mmd",
+    "coral",
+    "jmmd",
+    "kernels",
+    "lmmd",
+    "mk_mmd",
+    "mmd_test",
+    "nn",
+    "sa_convlstm_step",
+    "use_backend",
+]

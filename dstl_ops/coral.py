@@ -12,14 +12,13 @@ from torch import Tensor
 
 from ._ops import checks, inputs
 from ._ops.autograd.losses import discrepancy, tell_other_ranks
-from ._ops.problem import cached, gaussians
+from ._ops.problem import KernelChoice, Setting, cached, layer_kernel, setting
 from .backends.constants import ALL_PAIRS, BY_DOMAIN
-from .backends.interface import Problem
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_CORAL = Problem(BY_DOMAIN, ALL_PAIRS, (), 0.0, 1.0)
+_CORAL = setting(BY_DOMAIN, ALL_PAIRS, [], 0.0, 1.0)
 
 
 def coral(source: Tensor, target: Tensor, *, group: "ProcessGroup | None" = None) -> Tensor:
@@ -44,24 +43,25 @@ def cor_mmd(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
+    kernel: KernelChoice | None = None,
     kernel_mul: float = 2.0,
     kernel_num: int = 5,
-    fix_sigma: float | None = None,
+    fix_sigma: float | Tensor | None = None,
     detach_bandwidth: bool = True,
     kernel_weights: Sequence[float] | None = None,
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """alpha · coral(source, target) + beta · mk_mmd(source, target, ...), in one pass."""
     try:
-        kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        problem = cached(_cor_mmd_problem, alpha, beta, *kernel)
+        keywords = kernel, kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
         features = inputs.layer(source, target)
+        chosen = cached(_cor_mmd_setting, alpha, beta, features[0].shape[1], *keywords)
     except (TypeError, ValueError):
         tell_other_ranks(group)
         raise
-    return discrepancy(problem, features, (), group)
+    return discrepancy(chosen, features, (), group)
 
 
-def _cor_mmd_problem(alpha: float, beta: float, *kernel: Any) -> Problem:
+def _cor_mmd_setting(alpha: float, beta: float, *kernel: Any) -> Setting:
     factors = checks.finite("beta", beta), checks.finite("alpha", alpha)
-    return Problem(BY_DOMAIN, ALL_PAIRS, (gaussians(*kernel),), *factors)
+    return setting(BY_DOMAIN, ALL_PAIRS, [layer_kernel(*kernel)], *factors)

@@ -1,11 +1,13 @@
 """The maximum mean discrepancies: LMMD, MK-MMD and JMMD.
 
-Each is Σ_ij (WWᵀ)_ij K_ij over the stacked rows z = [source; target], for its own thin matrix W:
+Each is MMD², which is Σ_ij (WWᵀ)_ij K_ij over the stacked rows z = [source; target], for its own
+thin matrix W. K is `kernel`, one of `dstl_ops.kernels`. Without one it is the papers' Gaussians:
 
     K_ij = Σ_u β_u exp(−‖z_i − z_j‖² / b_u)        b_u = b · kernel_mul^(u − kernel_num // 2)
 
-b is `fix_sigma`, or else the mean squared distance between two different rows. Gradient flows
-through it only with `detach_bandwidth=False`. β is `kernel_weights`, or else all ones.
+b is `fix_sigma`, a number or a 0-d tensor, or else the mean squared distance between two different
+rows. Gradient flows through that mean only with `detach_bandwidth=False`. β is `kernel_weights`, or
+else all ones.
 """
 
 from collections.abc import Sequence
@@ -16,10 +18,8 @@ from torch import Tensor
 
 from ._ops import checks, inputs
 from ._ops.autograd.losses import discrepancy, tell_other_ranks
-from ._ops.problem import cached, gaussians
+from ._ops.problem import KernelChoice, Setting, cached, layer_kernel, pairs_of, setting
 from .backends import constants
-from .backends.constants import ALL_PAIRS, BY_DOMAIN, MAX_COMPONENTS
-from .backends.interface import Problem
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -32,9 +32,10 @@ def lmmd(
     target_probs: Tensor,
     *,
     classes: Literal["shared", "all"] = "shared",
+    kernel: KernelChoice | None = None,
     kernel_mul: float = 2.0,
     kernel_num: int = 5,
-    fix_sigma: float | None = None,
+    fix_sigma: float | Tensor | None = None,
     detach_bandwidth: bool = True,
     kernel_weights: Sequence[float] | None = None,
     group: "ProcessGroup | None" = None,
@@ -45,7 +46,8 @@ def lmmd(
         source: [n, ...] features, flattened after the first dimension.
         target: [m, ...] features.
         source_labels: [n] class indices.
-        target_probs: [m, C] predicted probabilities. No gradient flows to them.
+        target_probs: [m, C] predicted probabilities. No gradient flows to them. A row of zeros
+            weighs nothing, so that pseudo-labels can be masked.
         classes: "shared" averages over the classes that are among both the labels and the
             target's likeliest classes. "all" sums over those with any weight in both batches,
             and divides by C.
@@ -54,20 +56,20 @@ def lmmd(
     The kernel's keywords are described at the top of this module.
     """
     try:
-        kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        problem = cached(_lmmd_problem, classes, *kernel)
+        keywords = kernel, kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
         features = inputs.layer(source, target)
+        chosen = cached(_lmmd_setting, classes, features[0].shape[1], *keywords)
         labelled = inputs.classes(features, source_labels, target_probs)
     except (TypeError, ValueError):
         tell_other_ranks(group)
         raise
-    return discrepancy(problem, features, labelled, group)
+    return discrepancy(chosen, features, labelled, group)
 
 
-def _lmmd_problem(classes: str, *kernel: Any) -> Problem:
+def _lmmd_setting(classes: str, *kernel: Any) -> Setting:
     choices = {"shared": constants.BY_PREDICTED_CLASS, "all": constants.BY_ANY_CLASS}
     weighting = checks.choice("classes", classes, choices)
-    return Problem(weighting, ALL_PAIRS, (gaussians(*kernel),), 1.0, 0.0)
+    return setting(weighting, constants.ALL_PAIRS, [layer_kernel(*kernel)])
 
 
 def mk_mmd(
@@ -75,9 +77,12 @@ def mk_mmd(
     target: Tensor,
     *,
     estimator: Literal["biased", "unbiased", "linear"] = "biased",
+    source_weights: Tensor | None = None,
+    target_weights: Tensor | None = None,
+    kernel: KernelChoice | None = None,
     kernel_mul: float = 2.0,
     kernel_num: int = 5,
-    fix_sigma: float | None = None,
+    fix_sigma: float | Tensor | None = None,
     detach_bandwidth: bool = True,
     kernel_weights: Sequence[float] | None = None,
     group: "ProcessGroup | None" = None,
@@ -90,42 +95,47 @@ def mk_mmd(
         estimator: "biased" takes all pairs. "unbiased" leaves out each row's pair with itself.
             "linear" pairs each row only with the next, and needs n = m. The last two can be
             negative.
+        source_weights: [n] weights of 0 or more, which are scaled to sum to 1.
+        target_weights: [m] likewise.
         group: a process group, whose ranks' rows together form the batch.
 
     The kernel's keywords are described at the top of this module.
     """
     try:
-        kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        problem = cached(_mk_mmd_problem, estimator, *kernel)
+        keywords = kernel, kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
         features = inputs.layer(source, target)
+        by_row = source_weights is not None or target_weights is not None
+        chosen = cached(_mk_mmd_setting, estimator, by_row, features[0].shape[1], *keywords)
+        weights = inputs.row_weights(features, source_weights, target_weights) if by_row else ()
     except (TypeError, ValueError):
         tell_other_ranks(group)
         raise
-    return discrepancy(problem, features, (), group)
+    return discrepancy(chosen, features, weights, group)
 
 
-def _mk_mmd_problem(estimator: str, *kernel: Any) -> Problem:
-    choices = {
-        "biased": ALL_PAIRS,
-        "unbiased": constants.DISTINCT_PAIRS,
-        "linear": constants.RING_PAIRS,
-    }
-    pairs = checks.choice("estimator", estimator, choices)
-    return Problem(BY_DOMAIN, pairs, (gaussians(*kernel),), 1.0, 0.0)
+def _mk_mmd_setting(estimator: str, by_row: bool, *kernel: Any) -> Setting:
+    pairs = pairs_of(estimator)
+    if by_row and pairs == constants.RING_PAIRS:
+        raise ValueError('weights need the estimator "biased" or "unbiased", but got "linear"')
+    return setting(
+        constants.BY_ROW if by_row else constants.BY_DOMAIN, pairs, [layer_kernel(*kernel)]
+    )
 
 
 def jmmd(
     source_layers: Sequence[Tensor],
     target_layers: Sequence[Tensor],
     *,
+    estimator: Literal["biased", "unbiased", "linear"] = "biased",
+    kernel: KernelChoice | Sequence[KernelChoice] | None = None,
     kernel_mul: float | Sequence[float] = 2.0,
     kernel_num: int | Sequence[int] | EllipsisType = ...,
-    fix_sigma: float | Sequence[float | None] | EllipsisType | None = ...,
+    fix_sigma: float | Tensor | Sequence[float | Tensor | None] | EllipsisType | None = ...,
     detach_bandwidth: bool | Sequence[bool] = True,
     kernel_weights: Sequence[float] | Sequence[Sequence[float] | None] | None = None,
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """Joint MMD: the biased MK-MMD whose kernel is the product of the layers' kernels.
+    """Joint MMD: the MK-MMD whose kernel is the product of the layers' kernels.
 
     Each keyword of the kernel takes one value for all layers, or a list with one per layer. Two
     layers, features and probabilities, default to kernel_num=(5, 1) and fix_sigma=(None, 1.68).
@@ -134,29 +144,34 @@ def jmmd(
     Args:
         source_layers: up to 8 tensors of [n, ...].
         target_layers: as many of [m, ...], each as wide as its source layer.
+        estimator: as in `mk_mmd`.
         group: a process group, whose ranks' rows together form the batch.
     """
     try:
         features = inputs.layers(source_layers, target_layers)
-        kernel = kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
-        problem = cached(_jmmd_problem, len(source_layers), *kernel)
+        keywords = kernel, kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
+        widths = tuple([x.shape[1] for x in features[::2]])
+        chosen = cached(_jmmd_setting, estimator, widths, *keywords)
     except (TypeError, ValueError):
         tell_other_ranks(group)
         raise
-    return discrepancy(problem, features, (), group)
+    return discrepancy(chosen, features, (), group)
 
 
-def _jmmd_problem(
-    layers: int, kernel_mul: Any, kernel_num: Any, fix_sigma: Any, detach: Any, weights: Any
-) -> Problem:
+def _jmmd_setting(estimator: str, widths: tuple[int, ...], kernel: Any, *keywords: Any) -> Setting:
+    layers, (kernel_mul, kernel_num, fix_sigma, detach, weights) = len(widths), keywords
+    has_probabilities = layers == 2 and kernel is None
     if kernel_num is ...:
-        kernel_num = (5, 1) if layers == 2 else 5
+        kernel_num = (5, 1) if has_probabilities else 5
+    assumes_probabilities = has_probabilities and fix_sigma is ...
     if fix_sigma is ...:
-        fix_sigma = (None, 1.68) if layers == 2 else None
+        fix_sigma = (None, 1.68) if has_probabilities else None
     is_list = isinstance(weights, (list, tuple))
     if not (is_list and any(w is None or hasattr(w, "__len__") for w in weights)):
         weights = [weights] * layers  # a list of numbers is one value, for all layers
-    keywords = zip(
+    of_layers = zip(
+        widths,
+        _per_layer("kernel", kernel, layers),
         _per_layer("kernel_mul", kernel_mul, layers),
         _per_layer("kernel_num", kernel_num, layers),
         _per_layer("fix_sigma", fix_sigma, layers),
@@ -164,12 +179,10 @@ def _jmmd_problem(
         _per_layer("kernel_weights", weights, layers),
         strict=True,
     )
-    kernels = tuple([gaussians(*of_layer) for of_layer in keywords])
-    if sum([len(kernel.weights) for kernel in kernels]) > MAX_COMPONENTS:
-        raise ValueError(
-            f"kernel_num may total {MAX_COMPONENTS} over all layers, but got {kernel_num}"
-        )
-    return Problem(BY_DOMAIN, ALL_PAIRS, kernels, 1.0, 0.0)
+    kernels = [layer_kernel(*of_layer) for of_layer in of_layers]
+    if assumes_probabilities:  # on anything else that bandwidth would give a gradient of 0
+        kernels[1] = kernels[1][0]._replace(expects_probabilities=True), None
+    return setting(constants.BY_DOMAIN, pairs_of(estimator), kernels)
 
 
 def _per_layer(name: str, value: Any, layers: int) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""The ops as modules. A loss module takes the keywords of its function, and has no parameters."""
+"""The ops as modules. A loss module takes the keywords of its function, and adds no parameters."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
 
+from ._ops.problem import KernelChoice
 from .convlstm import SAConvLSTM1d
 from .coral import cor_mmd, coral
 from .mmd import jmmd, lmmd, mk_mmd
@@ -48,9 +49,10 @@ class LMMDLoss(_Loss):
         self,
         *,
         classes: Literal["shared", "all"] = "shared",
+        kernel: KernelChoice | None = None,
         kernel_mul: float = 2.0,
         kernel_num: int = 5,
-        fix_sigma: float | None = None,
+        fix_sigma: float | Tensor | None = None,
         detach_bandwidth: bool = True,
         kernel_weights: Sequence[float] | None = None,
         group: "ProcessGroup | None" = None,
@@ -70,17 +72,26 @@ class MKMMDLoss(_Loss):
         self,
         *,
         estimator: Literal["biased", "unbiased", "linear"] = "biased",
+        kernel: KernelChoice | None = None,
         kernel_mul: float = 2.0,
         kernel_num: int = 5,
-        fix_sigma: float | None = None,
+        fix_sigma: float | Tensor | None = None,
         detach_bandwidth: bool = True,
         kernel_weights: Sequence[float] | None = None,
         group: "ProcessGroup | None" = None,
     ) -> None:
         super().__init__(**_keywords_of(locals()))
 
-    def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        return mk_mmd(source, target, **self._keywords())
+    def forward(
+        self,
+        source: Tensor,
+        target: Tensor,
+        *,
+        source_weights: Tensor | None = None,
+        target_weights: Tensor | None = None,
+    ) -> Tensor:
+        weights = {"source_weights": source_weights, "target_weights": target_weights}
+        return mk_mmd(source, target, **(self._keywords() | weights))
 
 
 class JMMDLoss(_Loss):
@@ -89,9 +100,11 @@ class JMMDLoss(_Loss):
     def __init__(
         self,
         *,
+        estimator: Literal["biased", "unbiased", "linear"] = "biased",
+        kernel: KernelChoice | Sequence[KernelChoice] | None = None,
         kernel_mul: float | Sequence[float] = 2.0,
         kernel_num: int | Sequence[int] | EllipsisType = ...,
-        fix_sigma: float | Sequence[float | None] | EllipsisType | None = ...,
+        fix_sigma: float | Tensor | Sequence[float | Tensor | None] | EllipsisType | None = ...,
         detach_bandwidth: bool | Sequence[bool] = True,
         kernel_weights: Sequence[float] | Sequence[Sequence[float] | None] | None = None,
         group: "ProcessGroup | None" = None,
@@ -120,9 +133,10 @@ class CorMMDLoss(_Loss):
         *,
         alpha: float = 1.0,
         beta: float = 1.0,
+        kernel: KernelChoice | None = None,
         kernel_mul: float = 2.0,
         kernel_num: int = 5,
-        fix_sigma: float | None = None,
+        fix_sigma: float | Tensor | None = None,
         detach_bandwidth: bool = True,
         kernel_weights: Sequence[float] | None = None,
         group: "ProcessGroup | None" = None,

@@ -55,6 +55,21 @@ def _loss(variant, rows, dtype, device, width=5, **keywords):
     return Call(module, inputs, ["n" if len(x) == rows else "m" for x in inputs])
 
 
+def _with_every_operand(rows, dtype, device, width=5, **unused):
+    """Row weights, and a kernel whose bandwidth is learned."""
+    case = cases.make("mk_mmd", rows, rows + 3, width, 3, dtype, seed=rows).to(device)
+
+    def loss(source, target, weights, bandwidth):
+        kernel = dstl_ops.kernels.RationalQuadratic(bandwidth, (0.5, 3), alpha=2)
+        return dstl_ops.mk_mmd(
+            source, target, estimator="unbiased", kernel=kernel, source_weights=weights
+        )
+
+    bandwidth = torch.tensor(4.0, dtype=dtype, device=device, requires_grad=True)
+    inputs = [*case.leaves(), torch.arange(rows, device=device) % 3, bandwidth]
+    return Call(Apply(loss), inputs, ["n", "m", "n", None])
+
+
 def _normal(dtype, device, *shapes):
     generator = torch.Generator().manual_seed(0)
     values = [torch.randn(shape, generator=generator) for shape in shapes]
@@ -94,6 +109,7 @@ LOSSES = {
     "mk_mmd": partial(_loss, "mk_mmd-unbiased", kernel_num=3, kernel_weights=[1, 0.5, 2]),
     "mk_mmd-linear": partial(_loss, "mk_mmd-linear"),
     "jmmd": partial(_loss, "jmmd"),
+    "mk_mmd-kernel": _with_every_operand,
     "coral": partial(_loss, "coral"),
     "cor_mmd": partial(_loss, "cor_mmd"),
 }

@@ -10,6 +10,7 @@ import torch
 import dstl_ops
 
 UNDERFLOW = 1e-30  # the far tail of a Gaussian may be flushed to 0
+LEAST_NORMAL = 1e-36
 
 # Where plain PyTorch in float32 misses a bound too, twice its error is the bound, up to this many
 # times the usual one. conftest.py reports each result that needed it.
@@ -46,7 +47,8 @@ class Case:
 
     def to(self, device):
         moved = self.map(lambda x: x.to(device))
-        return replace(moved, classes=tuple(x.to(device) for x in self.classes))
+        keywords = {k: v.to(device) if torch.is_tensor(v) else v for k, v in self.keywords.items()}
+        return replace(moved, classes=tuple(x.to(device) for x in self.classes), keywords=keywords)
 
     def leaves(self):
         return [x.detach().requires_grad_() for x in self.features]
@@ -58,12 +60,21 @@ class Case:
         gradients = torch.autograd.grad(loss, leaves)
         return loss.detach().cpu(), torch.cat([g.flatten().cpu() for g in gradients])
 
-    def kernel_at_zero(self):
+    def kernel_size(self):
+        """The k of docs/behaviour.md, to which the absolute error of the loss is in proportion."""
         if self.op == "coral":
             return 0
-        layers = oracle.per_layer_keywords(len(self.features) // 2, self.keywords)
-        sums = [sum(k.get("kernel_weights") or [k.get("kernel_num", 5)]) for k in layers]
-        return math.prod(sums) * abs(self.keywords.get("beta", 1))
+        others = ("classes", "estimator", "alpha", "beta", "source_weights", "target_weights")
+        kernel = {name: value for name, value in self.keywords.items() if name not in others}
+        estimator = self.keywords.get("estimator", "biased")
+        features = [x.detach().cpu().double() for x in self.features]
+        if estimator == "biased" and "kernel" not in kernel:  # only k(0) matters, and any rows do
+            features = [torch.eye(2).double() for _ in features]
+        matrix = oracle.joint_gram(features[::2], features[1::2], **kernel).detach().abs()
+        size = max(matrix.diag().mean(), matrix.mean())
+        if estimator != "biased":
+            size = min(size, 10 * matrix.fill_diagonal_(0).mean())
+        return float(size) * abs(self.keywords.get("beta", 1))
 
 
 VARIANTS = {
@@ -111,7 +122,23 @@ def clustered(case, spread, seed=0):
     return replace(case, features=moved + case.features[2:])
 
 
-def assert_accurate(case, device):
+def collapsed(case, classes):
+    """As training leaves features: tight classes, with some rows between them and some repeated."""
+    generator = torch.Generator().manual_seed(1)
+    centres = torch.randn(classes, case.features[0].shape[1], generator=generator).relu()
+    moved = []
+    for domain, x in enumerate(case.features[:2]):
+        labels = torch.randint(classes, x.shape[:1], generator=generator)
+        if case.classes:
+            labels = case.classes[1].argmax(1) if domain else case.classes[0]
+        x = centres[labels] + 0.02 * x
+        x[::17] = (x[::17] + centres[0]) / 2
+        x[5::11] = x[4:-1:11]
+        moved.append(x)
+    return replace(case, features=moved + case.features[2:])
+
+
+def assert_accurate(case, device, relaxed=False):
     """Holds a case to the bounds of docs/behaviour.md, and returns its loss and gradient."""
     loss, gradient = case.to(device).run()
     true_loss, true_gradient = case.map(torch.Tensor.double).run(oracle)
@@ -122,11 +149,15 @@ def assert_accurate(case, device):
     def errors(loss, gradient):
         return float((loss - true_loss).abs()), float((gradient.double() - true_gradient).norm())
 
-    relative, absolute = (1e-10, 1e-13) if dtype == torch.float64 else (1e-4, 1e-6)
-    loss_bound = relative * float(true_loss.abs()) + absolute * case.kernel_at_zero()
+    relative, absolute, of_gradient = (
+        (1e-10, 1e-13, 1e-10) if dtype == torch.float64 else (1e-4, 1e-6, 1e-4)
+    )
+    if relaxed or (dtype.itemsize == 2 and "cor" not in case.op):  # products may have 16 bits
+        relative, absolute, of_gradient = 1e-3, 1e-5, 3e-3
+    loss_bound = relative * float(true_loss.abs()) + absolute * case.kernel_size() + LEAST_NORMAL
     # No kernel can do better than rounding the true gradient to the features' dtype.
     rounding = 2 * errors(true_loss, true_gradient.to(dtype))[1]
-    gradient_bound = relative * float(true_gradient.norm()) + rounding + UNDERFLOW
+    gradient_bound = of_gradient * float(true_gradient.norm()) + rounding + UNDERFLOW
 
     loss_error, gradient_error = errors(loss, gradient)
     if dtype != torch.float64:

@@ -9,11 +9,41 @@ import math
 import torch
 
 
+def squared_distances(z):
+    return torch.cat([((rows[:, None] - z[None]) ** 2).sum(2) for rows in z.split(32)])
+
+
+def gram(z, kernel=None, **keywords):
+    """K, for one of dstl_ops.kernels, of which only the name and the fields are used."""
+    if kernel is None:
+        return gaussians(z, **keywords)
+    name = type(kernel).__name__
+    if name == "Polynomial":
+        return ((kernel.gamma or 1 / z.shape[1]) * z @ z.T + kernel.coef0) ** kernel.degree
+
+    def root(x):
+        return torch.where(x > 0, x.clamp(min=torch.finfo(x.dtype).tiny).sqrt(), 0)
+
+    distances = squared_distances(z)
+    if name == "Energy":
+        return -root(distances)
+    bandwidth = kernel.bandwidth
+    if isinstance(bandwidth, str):
+        distinct = distances.detach()[torch.ones_like(distances).triu(1) > 0]
+        bandwidth = getattr(distinct, bandwidth)() or distinct.mean()
+    function = {
+        "Gaussian": lambda u: torch.exp(-u),
+        "Laplace": lambda u: torch.exp(-root(u)),
+        "RationalQuadratic": lambda u: (1 + u / kernel.alpha) ** -kernel.alpha,
+    }[name]
+    components = zip(kernel.scales, kernel.weights or [1] * len(kernel.scales), strict=True)
+    return sum(weight * function(distances / (bandwidth * scale)) for scale, weight in components)
+
+
 def gaussians(
     z, kernel_mul=2.0, kernel_num=5, fix_sigma=None, detach_bandwidth=True, kernel_weights=None
 ):
-    distances = torch.cat([((rows[:, None] - z[None]) ** 2).sum(2) for rows in z.split(32)])
-    bandwidth = fix_sigma
+    distances, bandwidth = squared_distances(z), fix_sigma
     if fix_sigma is None:
         bandwidth = distances.sum() / (len(z) ** 2 - len(z))
         bandwidth = bandwidth.detach() if detach_bandwidth else bandwidth
@@ -28,9 +58,11 @@ def blocks(kernel, n):
 
 
 def lmmd(source, target, labels, probs, classes="shared", **kernel):
-    ss, tt, st = blocks(gaussians(torch.cat([source, target]), **kernel), len(source))
+    ss, tt, st = blocks(gram(torch.cat([source, target]), **kernel), len(source))
     probs = probs.to(source.dtype)
-    in_target = probs.argmax(1) if classes == "shared" else probs.sum(0).nonzero()[:, 0]
+    in_target = (
+        probs[probs.any(1)].argmax(1) if classes == "shared" else probs.sum(0).nonzero()[:, 0]
+    )
     counted = set(labels.tolist()) & set(in_target.tolist())
     total = 0 * ss.sum()
     for c in counted:
@@ -40,30 +72,45 @@ def lmmd(source, target, labels, probs, classes="shared", **kernel):
     return total / (max(len(counted), 1) if classes == "shared" else probs.shape[1])
 
 
-def mk_mmd(source, target, estimator="biased", **kernel):
-    n, m = len(source), len(target)
-    ss, tt, st = blocks(gaussians(torch.cat([source, target]), **kernel), n)
+def mk_mmd(source, target, estimator="biased", source_weights=None, target_weights=None, **kernel):
+    matrix = gram(torch.cat([source, target]), **kernel)
+    return estimate(matrix, len(source), estimator, source_weights, target_weights)
+
+
+def estimate(matrix, n, estimator, source_weights=None, target_weights=None):
+    ss, tt, st = blocks(matrix, n)
     if estimator == "linear":
         pairs = [(i, (i + 1) % n) for i in range(n)]
         return sum(ss[i, j] + tt[i, j] - st[i, j] - st[j, i] for i, j in pairs) / n
-    if estimator == "unbiased":
-        within = [(k - k.diag().diag()).sum() / (len(k) * (len(k) - 1)) for k in (ss, tt)]
-        return sum(within) - 2 * st.mean()
-    return ss.sum() / n**2 + tt.sum() / m**2 - 2 * st.mean()
+
+    def mean(block, rows, columns, leaves_out_diagonal=False):
+        weights = torch.outer(rows, columns)
+        weights = weights - weights.diag().diag() if leaves_out_diagonal else weights
+        return (weights * block).sum() / weights.sum()
+
+    s, t = (
+        torch.ones_like(block[0]) if weights is None else weights.to(block)
+        for block, weights in ((ss, source_weights), (tt, target_weights))
+    )
+    is_unbiased = estimator == "unbiased"
+    return mean(ss, s, s, is_unbiased) + mean(tt, t, t, is_unbiased) - 2 * mean(st, s, t)
 
 
 def per_layer_keywords(layers, kernel):
     """JMMD's keywords, which these tests give as one value or as a tuple with one per layer."""
-    defaults = {"kernel_num": (5, 1), "fix_sigma": (None, 1.68)} if layers == 2 else {}
+    has_defaults = layers == 2 and "kernel" not in kernel
+    defaults = {"kernel_num": (5, 1), "fix_sigma": (None, 1.68)} if has_defaults else {}
     merged = (defaults | kernel).items()
     return [{k: v[i] if isinstance(v, tuple) else v for k, v in merged} for i in range(layers)]
 
 
-def jmmd(sources, targets, **kernel):
+def joint_gram(sources, targets, **kernel):
     layers = zip(sources, targets, per_layer_keywords(len(sources), kernel), strict=True)
-    product = math.prod(gaussians(torch.cat([s, t]), **own) for s, t, own in layers)
-    ss, tt, st = blocks(product, len(sources[0]))
-    return ss.mean() + tt.mean() - 2 * st.mean()
+    return math.prod(gram(torch.cat([s, t]), **own) for s, t, own in layers)
+
+
+def jmmd(sources, targets, estimator="biased", **kernel):
+    return estimate(joint_gram(sources, targets, **kernel), len(sources[0]), estimator)
 
 
 def coral(source, target):

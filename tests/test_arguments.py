@@ -9,6 +9,7 @@ from cases import OPS, make
 from torch.testing import assert_close
 
 import dstl_ops
+from dstl_ops.kernels import Energy
 
 KERNEL_OPS = [op for op in OPS if op != "coral"]
 
@@ -74,7 +75,10 @@ def test_the_linear_estimator_on_unequal_batches():
         ({"kernel_num": 5, "kernel_mul": 1e-8}, ValueError, r"factor of 1e\+30.*kernel_mul=1e-08"),
         ({"fix_sigma": 0}, ValueError, "fix_sigma must be above 0, but got 0"),
         ({"fix_sigma": np.inf}, ValueError, "fix_sigma must be finite, but got inf"),
-        ({"fix_sigma": torch.tensor(2.0)}, TypeError, r"fix_sigma .* got Tensor.*item\(\)"),
+        ({"fix_sigma": torch.ones(2)}, ValueError, r"fix_sigma .* 0-d tensor.*shape \[2\]"),
+        ({"kernel": "rbf"}, TypeError, "one of dstl_ops.kernels.*'rbf'"),
+        ({"kernel": Energy}, TypeError, r"as in Energy\(\), but got <class"),
+        ({"kernel": Energy(), "kernel_num": 3}, ValueError, "kernel= takes the place of"),
         ({"detach_bandwidth": "no"}, TypeError, "True or False, but got 'no'"),
         ({"kernel_weights": [1, 2]}, ValueError, r"kernel_num=5 entries, but got \[1, 2\]"),
         ({"kernel_weights": 1.0}, TypeError, "list of numbers, but got float"),
@@ -120,7 +124,7 @@ def test_bad_keywords_of_one_loss(op, keywords, error, message):
         (0, lambda x: x + 1, ValueError, r"\[0, 3\], since target_probs has 4 columns, but got 4"),
         (1, lambda x: x[1:], ValueError, r"target_probs .* \[9, classes\].*got \[8, 4\]"),
         (1, lambda x: x[:, 0], ValueError, r"target_probs .* \[9, classes\].*got \[9\]"),
-        (1, lambda x: x.argmax(1), TypeError, "target_probs must be float32.*torch.int64"),
+        (1, lambda x: x.argmax(1), ValueError, r"target_probs .* \[9, classes\].*got \[9\]"),
         (1, lambda x: x.to("meta"), ValueError, "one device.*target_probs on meta"),
         (1, lambda x: x.log(), ValueError, r"If these are logits, pass logits.softmax\(dim=1\)"),
         (1, lambda x: x.softmax(0), ValueError, "summing to 1, but row"),

@@ -17,7 +17,7 @@ def test_several_panels_and_shared_sums(device, op, shape):
     with dstl_ops.use_backend("reference"):
         true_loss, true_gradient = case.map(torch.Tensor.double).run()
     loss, gradient = case.run()
-    assert (loss - true_loss).abs() <= 1e-4 * true_loss + 1e-6 * case.kernel_at_zero()
+    assert (loss - true_loss).abs() <= 1e-4 * true_loss + 1e-6 * case.kernel_size()
     assert (gradient - true_gradient).norm() <= 1e-4 * true_gradient.norm()
     # On a GPU the order of the blocks varies, so a race would show here.
     for _ in range(20):

@@ -1,16 +1,19 @@
 """Values and gradients of every loss on every back end, against the oracle."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
+import oracle
 import pytest
 import torch
-from cases import KERNEL_VARIANTS, OPS, VARIANTS, Case, assert_accurate, clustered, make
-from conftest import NATIVE
+from cases import KERNEL_VARIANTS, OPS, VARIANTS, Case, assert_accurate, clustered, collapsed, make
+from conftest import NATIVE, find_backend
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dstl_ops
+from dstl_ops._ops import plan
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
@@ -99,7 +102,8 @@ def test_class_counts(device, variant, classes, shape):
 @both_paths
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_far_from_the_origin(device, variant, shape):
-    assert_accurate(make(variant, *shape).map(lambda x: x + 1000), device)
+    keywords = {"fix_sigma": (None, 1.68)} if variant == "jmmd" else {}
+    assert_accurate(make(variant, *shape, **keywords).map(lambda x: x + 1000), device)
 
 
 @pytest.mark.parametrize("shape", [SMALL, TILED, (70, 61, 140)], ids=str)
@@ -107,6 +111,78 @@ def test_far_from_the_origin(device, variant, shape):
 def test_domains_far_apart(device, variant, shape):
     case = make(variant, *shape)
     assert_accurate(replace(case, features=[case.features[0], case.features[1] + 300]), device)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 256), (150, 131, 140)], ids=str)
+@pytest.mark.parametrize("gap", [20, 1e4, 1e5])
+def test_cor_mmd_of_very_distant_domains(device, gap, shape):
+    case = make("cor_mmd", *shape, alpha=1.0, beta=1.0)
+    assert_accurate(replace(case, features=[case.features[0], case.features[1] + gap]), device)
+
+
+@pytest.mark.parametrize("rows", [20, 100])
+@pytest.mark.parametrize("estimator", ["unbiased", "linear"])
+def test_estimators_without_the_diagonal_keep_a_tiny_value(device, estimator, rows):
+    generator = torch.Generator().manual_seed(0)
+    features = [draw(rows, 500, generator=generator) for draw in (torch.rand, torch.randn)]
+    keywords = {"estimator": estimator, "kernel_num": 1, "fix_sigma": 1.1}
+    loss, _ = assert_accurate(Case("mk_mmd", features, (), keywords), device)
+    assert 0 < loss < 1e-28
+
+
+@pytest.mark.parametrize("shape", [(150, 131, 40), (90, 100, 300)], ids=str)
+@pytest.mark.parametrize("classes", [2, 12, 40])
+@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased", "jmmd"])
+def test_collapsed_classes_with_stragglers_and_duplicates(device, variant, classes, shape):
+    assert_accurate(collapsed(make(variant, *shape, classes=classes), classes), device)
+
+
+def test_clusters_that_differ_only_in_the_first_features(device):
+    """Groups are found from some of the features, and the others must not mislead them."""
+    case = clustered(make("mk_mmd", 100, 90, 700), 1e-3)
+    for x in case.features:
+        x[:, 16:] *= 1e-4
+        x[::2, 20:] += 1e3
+    assert_accurate(case, device)
+
+
+@pytest.fixture
+def half_products(monkeypatch, backend_name, device):
+    """Lets a back end that has 16-bit products use them at any size."""
+    backend = find_backend(backend_name)[0]
+    if math.isinf(backend.min_half_products):
+        pytest.skip("this back end has no 16-bit products")
+    monkeypatch.setattr(backend, "min_half_products", 0)
+    monkeypatch.setattr(plan, "allows_reduced_products", lambda device: True)
+
+
+@pytest.mark.parametrize("shape", [(150, 131, 21), (90, 71, 530)], ids=str)
+@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased", "jmmd"])
+def test_half_products(device, half_products, variant, shape):
+    case = make(variant, *shape, detach_bandwidth=False)
+    for each in (case, collapsed(case, 4)):
+        _, gradient = assert_accurate(each, device, relaxed=True)
+        true = each.map(torch.Tensor.double).run(oracle)[1]
+        assert (gradient - true).norm() > 1e-5 * true.norm(), "float32 did all the work"
+    assert_accurate(
+        case.map(torch.Tensor.bfloat16 if variant != "jmmd" else torch.Tensor.half), device
+    )
+
+
+@pytest.mark.parametrize("width", [3, 140])
+def test_half_products_give_way_where_they_would_miss_their_bound(device, half_products, width):
+    case = make("mk_mmd", 140, 140, width)
+    source, other = case.features
+    lopsided = torch.ones(width).index_fill(0, torch.tensor(0), 1e3)
+    for each in (
+        replace(case, features=[source, source + 0.01 * other]),
+        replace(case, features=[source, source.roll(1, 0) + 0.1 * other]),
+        replace(case, keywords={"fix_sigma": width / 50}),
+        case.map(lambda x: x * lopsided),
+        case.map(lambda x: x * torch.logspace(-3, 3, 140)[:, None]),
+        clustered(case, 1e-3),
+    ):
+        assert_accurate(each, device, relaxed=True)
 
 
 @both_paths
@@ -154,7 +230,7 @@ def test_identical_batches(device, variant, shape):
     case = make(variant, *shape)
     twins = [x for source in case.features[::2] for x in (source, source.clone())]
     loss, gradient = replace(case, features=twins).to(device).run()
-    assert 0 <= loss <= 1e-6 * case.kernel_at_zero() + 1e-12
+    assert 0 <= loss <= 1e-6 * case.kernel_size() + 1e-12
     assert gradient.norm() <= 1e-4 * case.to(device).run()[1].norm()
 
 
@@ -249,9 +325,13 @@ def test_mixed_dtypes(device):
     )
     wide = [x.double() for x in (source, target)]
     for first in ([source, target], wide):
-        joint = dstl_ops.jmmd([first[0], source.float()], [first[1], target.float()])
+        joint = dstl_ops.jmmd(
+            [first[0], source.float()], [first[1], target.float()], fix_sigma=None
+        )
         assert joint.dtype == torch.promote_types(first[0].dtype, torch.float32)
-        torch.testing.assert_close(joint.float(), dstl_ops.jmmd(wide[:1] * 2, wide[1:] * 2).float())
+        torch.testing.assert_close(
+            joint.float(), dstl_ops.jmmd(wide[:1] * 2, wide[1:] * 2, fix_sigma=None).float()
+        )
 
 
 @both_paths

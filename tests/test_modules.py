@@ -33,7 +33,8 @@ def test_the_signature_is_the_functions(op):
     module = MODULES[op][0]
     forward = list(inspect.signature(module().forward).parameters.values())
     keywords = list(inspect.signature(module).parameters.values())
-    assert forward + keywords == list(inspect.signature(getattr(dstl_ops, op)).parameters.values())
+    expected = inspect.signature(getattr(dstl_ops, op)).parameters
+    assert {parameter.name: parameter for parameter in forward + keywords} == expected
 
 
 @pytest.mark.parametrize("op", MODULES)

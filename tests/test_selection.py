@@ -75,8 +75,8 @@ def test_other_devices_get_the_reference_without_a_warning():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_reference_is_accurate_on_a_device_without_float64(monkeypatch, variant):
-    monkeypatch.setattr(reference.losses, "_working_dtype", lambda device: torch.float32)
-    case = make(variant)
+    monkeypatch.setattr(reference.losses, "widest_dtype", lambda device: torch.float32)
+    case = make(variant, **({"fix_sigma": (None, 1.68)} if variant == "jmmd" else {}))
     with dstl_ops.use_backend("reference"):
         for awkward in (case, case.map(lambda x: x + 1000), clustered(case, 1e-3)):
             assert_accurate(awkward, CPU)

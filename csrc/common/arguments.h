@@ -18,12 +18,14 @@
 namespace dstl {
 
 using Address = std::uintptr_t;
-using KernelTuple = std::tuple<int, std::vector<double>, std::vector<double>, double, bool>;
+using KernelTuple =
+    std::tuple<int, std::vector<double>, std::vector<double>, double, bool, double, double, bool>;
 using ProblemTuple = std::tuple<int, int, std::vector<KernelTuple>, double, double>;
-using PlanTuple = std::tuple<int, int, Address, bool>;
+using PlanTuple = std::tuple<int, int, Address, bool, int, int>;
 using FeaturePairTuple = std::tuple<Address, Address, Address, Address, Index, int>;
-using ClassesTuple = std::tuple<Address, Address, Index, int>;
-using BatchTuple = std::tuple<Index, Index, std::vector<FeaturePairTuple>, ClassesTuple, Address>;
+using WeightsTuple = std::tuple<Address, Address, Address, Index, int>;
+using BatchTuple =
+    std::tuple<Index, Index, std::vector<FeaturePairTuple>, WeightsTuple, Address, Address>;
 // Sizes, the dtype, and the addresses of the values and then of the gradients.
 using StepTuple =
     std::tuple<std::array<Index, 4>, int, std::array<Address, 5>, std::array<Address, 5>>;
@@ -33,8 +35,8 @@ using ConvLstmTuple = std::tuple<std::array<Index, 8>, int, std::array<Address, 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 inline Batch to_batch(const BatchTuple& tuple) {
-  const auto& [source_rows, target_rows, layers, class_inputs, loss] = tuple;
-  const auto& [labels, probabilities, classes, probability_dtype] = class_inputs;
+  const auto& [source_rows, target_rows, layers, weights, bandwidths, loss] = tuple;
+  const auto& [labels, probabilities, row_weights, columns, probability_dtype] = weights;
   if (layers.size() > MAX_LAYERS) throw std::length_error("too many layers");
   Batch batch{};
   batch.rows[kSource] = source_rows;
@@ -46,7 +48,9 @@ inline Batch to_batch(const BatchTuple& tuple) {
                                    DType(dtype)};
   batch.labels = static_cast<const std::int64_t*>(pointer(labels));
   batch.probabilities = pointer(probabilities);
-  batch.classes = classes;
+  batch.row_weights = static_cast<const double*>(pointer(row_weights));
+  batch.columns = columns;
+  batch.bandwidths = static_cast<const double*>(pointer(bandwidths));
   batch.probability_dtype = DType(probability_dtype);
   batch.loss = pointer(loss);
   return batch;
@@ -55,16 +59,18 @@ inline Batch to_batch(const BatchTuple& tuple) {
 inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple& plan_tuple,
                              const BatchTuple& batch_tuple) {
   const auto& [weighting, pairs, kernels, mmd_weight, coral_weight] = problem_tuple;
-  const auto& [algorithm, precision, cancelled, is_retry] = plan_tuple;
+  const auto& [algorithm, precision, cancelled, is_retry, rank, ranks] = plan_tuple;
   LossArgs args;
-  args.plan = {algorithm, DType(precision), static_cast<int*>(pointer(cancelled)), is_retry};
+  args.plan = {algorithm, precision, static_cast<int*>(pointer(cancelled)), is_retry, rank, ranks};
   args.batch = to_batch(batch_tuple);
   Problem& problem = args.problem = {weighting, pairs, mmd_weight, coral_weight, 0, 0, {}};
-  for (const auto& [family, scales, weights, bandwidth, live] : kernels) {
+  for (const auto& [family, scales, weights, bandwidth, live, power, offset,
+                    expects_probabilities] : kernels) {
     const int first = problem.components, count = int(scales.size());
     if (problem.kernels == MAX_LAYERS || first + count > MAX_COMPONENTS)
       throw std::length_error("too many layers or bandwidths");
-    problem.kernel[problem.kernels++] = {family, bandwidth, live, first, count};
+    problem.kernel[problem.kernels++] = {
+        family, bandwidth, live, power, offset, expects_probabilities, first, count};
     for (int u = 0; u < count; ++u)
       args.component[problem.components++] = {scales[u], weights.at(u)};
     std::sort(args.component + first, args.component + first + count,

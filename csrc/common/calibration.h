@@ -1,8 +1,8 @@
 // Turns a problem and the moments of the data into the constants of the inner loops, and turns the
 // loops' sums into the loss.
 //
-// The loops work on z = scale · (x − centre), whose rows have a norm near 1, and on kernels that
-// are 1 at distance 0. That keeps them inside float32's range whatever the input. Its real
+// The loops work on z = scale · (x − centre), whose rows have a norm near 1, and on kernels whose
+// weights sum to 1. That keeps them inside float32's range whatever the input. Its real
 // magnitude stays here, in float64 "units" that multiply the results at the end.
 #pragma once
 
@@ -15,13 +15,15 @@ namespace dstl {
 
 // What one pass over a layer's features finds.
 struct Moments {
-  double scatter[2];  // Σ‖x − mean‖² of each domain, about its own mean
-  double gap;         // ‖source mean − target mean‖²
+  double scatter[2];   // Σ‖x − mean‖² of each domain, about its own mean
+  double gap;          // ‖source mean − target mean‖²
+  double mean_square;  // ‖mean of all rows‖²
 
   DSTL_SHARED void add(const Moments& other) {
     scatter[kSource] += other.scatter[kSource];
     scatter[kTarget] += other.scatter[kTarget];
     gap += other.gap;
+    mean_square += other.mean_square;
   }
 };
 
@@ -36,12 +38,15 @@ struct alignas(4 * sizeof(T)) ComponentConstants {
 template <class T>
 struct LayerConstants {
   int family;
+  KernelShape<T> shape;
+  bool is_radial;
   int first, count;  // its span of KernelConstants::component, widest first
   T scale;           // a power of two, so that scaling rounds nothing
   T narrowest;       // the least bandwidth, as a distance between rows of z
   T gradient_unit;
-  double scatter;  // Σ‖z‖²
-  double gap;      // Moments::gap between rows of z
+  double inverse_bandwidth;  // for rows of z
+  double scatter;            // Σ‖z‖²
+  double gap;                // Moments::gap between rows of z
   bool live;
 };
 
@@ -50,7 +55,7 @@ struct KernelConstants {
   bool gives_nan;  // the input holds a NaN or an infinity, and so must every result
   bool has_mmd, has_coral;
   int layers, components;
-  T origin;       // K(0), with the rounding that the inner loop gives it
+  T shift;        // what the sums take from K: 0, or K(0) with the inner loop's rounding
   T coral_slope;  // CORAL's factor in the slope G
   double mmd_unit, coral_unit;
   double mmd_floor;  // 0 where the estimate cannot be negative, else −∞
@@ -97,14 +102,13 @@ DSTL_SHARED double total_weight(const Kernel& kernel, const Component* component
   return total;
 }
 
-// Fills in a layer's components and returns their sum at distance 0. `inverse` is 1 / bandwidth for
+// Fills in a layer's components. `inverse` is 1 / bandwidth for
 // rows of z, and `slope_factor` converts a slope per bandwidth into the layer's gradient unit.
 template <class T>
-DSTL_SHARED T build_components(const Kernel& kernel, const Component* components, double inverse,
-                               double slope_factor, LayerConstants<T>& layer,
-                               ComponentConstants<T>* built) {
+DSTL_SHARED void build_components(const Kernel& kernel, const Component* components, double inverse,
+                                  double slope_factor, LayerConstants<T>& layer,
+                                  ComponentConstants<T>* built) {
   const double total = total_weight(kernel, components);
-  T origin = 0;
   int squarings = 0;
   for (int u = kernel.first; u < kernel.first + kernel.count; ++u) {
     const double scale = components[u].scale, weight = components[u].weight / total;
@@ -112,55 +116,99 @@ DSTL_SHARED T build_components(const Kernel& kernel, const Component* components
     squarings = is_halved && squarings < kMaxSquarings ? squarings + 1 : 0;
     built[u] = {saturate<T>(inverse / scale), T(weight), T(weight / scale * slope_factor),
                 squarings > 0};
-    origin += built[u].value;
     layer.narrowest = saturate<T>(scale / inverse);
   }
   layer.family = kernel.family;
   layer.first = kernel.first;
   layer.count = kernel.count;
-  return origin;
+  layer.shape = {T(kernel.power), T(kernel.offset)};
+  if (kernel.family >= ENERGY) layer.narrowest = saturate<T>(HUGE_VAL);  // they have no width
+}
+
+// A radial kernel at one distance, summed in the order of the inner loop.
+template <class T>
+DSTL_SHARED T kernel_at(const KernelConstants<T>& constants, int l, T distance) {
+  const LayerConstants<T>& layer = constants.layer[l];
+  T sum = 0;
+  with_family(layer.family, [&](auto family) {
+    DSTL_NO_UNROLL
+    for (int u = layer.first; u < layer.first + layer.count; ++u) {
+      const ComponentConstants<T> component = constants.component[u];
+      sum += component.value *
+             family.template at<ScalarMath<T>>(distance, component.rate, layer.shape).value;
+    }
+  });
+  return sum;
+}
+
+// Pair weights sum to zero, so a constant may be taken from K. See MIN_SHIFTED_KERNEL.
+template <class T>
+DSTL_SHARED T choose_shift(const Problem& problem, const KernelConstants<T>& constants,
+                           double rows) {
+  T at_zero = 1, at_mean = 1;
+  DSTL_NO_UNROLL
+  for (int l = 0; l < problem.kernels; ++l) {
+    if (!constants.layer[l].is_radial) return 0;
+    at_zero *= kernel_at(constants, l, T(0));
+    if (problem.pairs != ALL_PAIRS)
+      at_mean *= kernel_at(constants, l, T(2 * constants.layer[l].scatter / (rows - 1)));
+  }
+  return at_mean >= T(MIN_SHIFTED_KERNEL) ? at_zero : 0;
 }
 
 }  // namespace detail
 
 // `divisor` is the number that LMMD's sum over classes is divided by, and otherwise 1.
 template <class T>
-DSTL_SHARED void calibrate(const Problem& problem, const Component* components, const Batch& batch,
-                           const Moments* of_layer, double divisor, KernelConstants<T>& constants) {
+DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Component* components,
+                           const Batch& batch, const Moments* of_layer, double divisor,
+                           KernelConstants<T>& constants) {
   const double rows = batch.total_rows();
   constants.gives_nan = false;
   constants.has_mmd = problem.kernels > 0;
   constants.has_coral = problem.coral_weight != 0;
   constants.layers = batch.layers;
   constants.components = problem.components;
-  constants.origin = 1;
-  constants.mmd_floor = problem.pairs == ALL_PAIRS ? 0 : -HUGE_VAL;
+  bool is_a_norm = problem.pairs == ALL_PAIRS && plan.ranks == 1;
   constants.mmd_unit = problem.mmd_weight / divisor;
-  for (int l = 0; l < problem.kernels; ++l)
-    constants.mmd_unit *= detail::total_weight(problem.kernel[l], components);
 
+  DSTL_NO_UNROLL
   for (int l = 0; l < batch.layers; ++l) {
     const Moments& moments = of_layer[l];
+    const Kernel& kernel = problem.kernel[l];
     LayerConstants<T>& layer = constants.layer[l];
+    layer.is_radial = !constants.has_mmd || kernel.is_radial();
     // CORAL alone centres each domain on its own mean, which closes the gap.
     const double gap = constants.has_mmd ? moments.gap : 0;
     const double scatter = moments.scatter[kSource] + moments.scatter[kTarget] +
-                           gap * batch.rows[kSource] * batch.rows[kTarget] / rows;
-    constants.gives_nan |= !std::isfinite(scatter);
+                           gap * batch.rows[kSource] * batch.rows[kTarget] / rows +
+                           (layer.is_radial ? 0 : rows * moments.mean_square);
     layer.scale = detail::scale_for<T>(scatter / rows);
-    const double scale = layer.scale, square = scale * scale, width = batch.layer[l].width;
+    const double square = double(layer.scale) * layer.scale;
     layer.scatter = scatter * square;
     layer.gap = gap * square;
+    layer.live = kernel.live && scatter > 0;
 
-    double inverse = 0;  // stays 0 when all rows are equal: K is then constant
-    layer.live = false;
-    if (constants.has_mmd && scatter > 0) {
-      const double fixed = problem.kernel[l].bandwidth;
-      inverse = detail::saturate<double>(
-          1 / (fixed > 0 ? fixed * square : 2 * layer.scatter / (rows - 1)));
-      layer.live = problem.kernel[l].live;
-    }
+    const double given =
+        kernel.bandwidth == TENSOR_BANDWIDTH ? batch.bandwidths[l] : kernel.bandwidth;
+    constants.gives_nan |= !std::isfinite(scatter) || !std::isfinite(given) || given < 0;
+    const double bandwidth = given > 0 ? given * square : 2 * layer.scatter / (rows - 1);
+    // When all rows are equal, K is constant.
+    layer.inverse_bandwidth = scatter > 0 ? detail::saturate<double>(1 / bandwidth) : 0;
+    if (!constants.has_mmd) continue;
+    constants.mmd_unit *= detail::total_weight(kernel, components);
+    // −√D has no bandwidth. It is taken as √b · −√(D / b), which keeps it in range.
+    if (kernel.family == ENERGY) constants.mmd_unit *= std::sqrt(bandwidth / square);
+    // A product with the energy kernel is not positive definite, nor need a polynomial be.
+    is_a_norm &= kernel.family == ENERGY ? batch.layers == 1 : kernel.offset >= 0;
+  }
+  constants.mmd_floor = is_a_norm ? 0 : -HUGE_VAL;
 
+  DSTL_NO_UNROLL
+  for (int l = 0; l < batch.layers; ++l) {
+    LayerConstants<T>& layer = constants.layer[l];
+    const double scale = layer.scale, square = scale * scale, width = batch.layer[l].width;
+    const double inverse = constants.has_mmd ? layer.inverse_bandwidth : 0;
     // The two terms share one matrix of slopes, so they share a unit: the larger of theirs.
     const double coral_factor = problem.coral_weight / (4 * width * width);
     const double coral_gradient = constants.has_coral ? -4 * coral_factor / square / scale : 0;
@@ -170,10 +218,10 @@ DSTL_SHARED void calibrate(const Problem& problem, const Component* components, 
     constants.coral_unit = constants.has_coral ? coral_factor / square / square : 0;
     constants.coral_slope = T(unit > 0 ? coral_gradient / unit : 0);
     if (constants.has_mmd)
-      constants.origin *=
-          detail::build_components(problem.kernel[l], components, inverse,
-                                   unit > 0 ? mmd_gradient / unit : 0, layer, constants.component);
+      detail::build_components(problem.kernel[l], components, inverse,
+                               unit > 0 ? mmd_gradient / unit : 0, layer, constants.component);
   }
+  constants.shift = detail::choose_shift(problem, constants, rows);
 }
 
 // CORAL by covariances sees only their difference, so their traces stand in for coral_magnitude.
@@ -192,14 +240,32 @@ DSTL_SHARED Sums initial_sums(int algorithm, const Batch& batch,
 template <class T>
 DSTL_SHARED double total_loss(const KernelConstants<T>& constants, const Sums& sums) {
   if (constants.gives_nan) return NAN;
-  return constants.mmd_unit * greater(sums.mmd, constants.mmd_floor) +
+  return constants.mmd_unit * greater(constants.mmd_floor, sums.mmd) +
          constants.coral_unit * greater(sums.coral, 0.0);
 }
 
-// Whether CORAL is so small beside its terms that float32 has lost it.
-DSTL_SHARED bool has_cancelled(int algorithm, const Sums& sums) {
+// Whether float32 has lost CORAL: it is small beside its terms, or the domains lie too far apart.
+template <class T>
+DSTL_SHARED bool has_cancelled(int algorithm, const Batch& batch,
+                               const KernelConstants<T>& constants, const Sums& sums) {
   const double least = algorithm == COVARIANCES ? COVARIANCES_CANCELLATION : PAIRS_CANCELLATION;
-  return sums.coral < least * sums.coral_magnitude;
+  const double rows = batch.total_rows(), gap = constants.layer[0].gap;
+  const double within =
+      constants.layer[0].scatter - gap * batch.rows[kSource] * batch.rows[kTarget] / rows;
+  return sums.coral < least * sums.coral_magnitude || gap > MAX_CORAL_GAP * within / rows;
+}
+
+// Whether a pass with 16-bit products must be redone in float32. Rounding the operands gives each
+// term G_ij r_j of the gradient an independent error of `rounding` times its size. `terms` is
+// Σ G_ij² ‖r_j‖² in units of the gradient, and `gradient` is that gradient's squared norm. A narrow
+// kernel magnifies the error of the distances instead. `mean_norm` is the mean of ‖r‖².
+template <class T>
+DSTL_SHARED bool needs_full_products(const LayerConstants<T>& layer, double rounding, double terms,
+                                     double gradient, double mean_norm) {
+  // Both operands are rounded, and so are those of the distances that G comes from.
+  const double error = 2 * rounding * std::sqrt(terms);
+  return !(error <= HALF_PRODUCTS_TOLERANCE * std::sqrt(gradient)) ||
+         2 * mean_norm > NARROW_KERNEL_RATIO * layer.narrowest;
 }
 
 // With a bandwidth that follows the data, scaling z does not change the MMD, so its gradient has no

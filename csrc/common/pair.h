@@ -5,6 +5,8 @@
 // than an exponential to be worth its rounding error.
 #pragma once
 
+#include <type_traits>
+
 #include "common/calibration.h"
 #include "common/weights.h"
 
@@ -25,7 +27,8 @@ DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& 
   const LayerConstants<T>& layer = constants.layer[l];
   ValueAndSlope<Pack<V, N>> sum{};
   with_family(layer.family, [&](auto family) DSTL_INLINE {
-    constexpr bool kSquares = Math::kPrefersSquaring && decltype(family)::kSquaresWhenHalved;
+    // Half the bandwidth gives a Gaussian's square.
+    constexpr bool kSquares = Math::kPrefersSquaring && std::is_same_v<decltype(family), Gaussian>;
     ValueAndSlope<V> term[N] = {};
     DSTL_NO_UNROLL
     for (int u = layer.first; u < layer.first + layer.count; ++u) {
@@ -35,7 +38,8 @@ DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& 
         for (int i = 0; i < N; ++i) term[i].slope = term[i].value *= term[i].value;
       } else {
         DSTL_UNROLL
-        for (int i = 0; i < N; ++i) term[i] = family.template at<Math>(distance[i], component.rate);
+        for (int i = 0; i < N; ++i)
+          term[i] = family.template at<Math>(distance[i], component.rate, layer.shape);
       }
       DSTL_UNROLL
       for (int i = 0; i < N; ++i) {
@@ -48,8 +52,8 @@ DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& 
 }
 
 // The MMD term of N pairs. load(l) gives their distances in layer l, and store(l, slopes) replaces
-// those. Returns Σ weight · (K − K(0)). Pair weights sum to zero, so the shift changes nothing,
-// except that the diagonal drops out and equal rows give exactly 0.
+// those. Returns Σ weight · (K − shift). With DISTINCT_PAIRS the caller gives the diagonal no
+// weight.
 template <class Math, class T, class V, int N, class Load, class Store>
 DSTL_SHARED V mmd_term(const KernelConstants<T>& constants, const Pack<V, N>& weight, Load load,
                        Store store) {
@@ -66,7 +70,7 @@ DSTL_SHARED V mmd_term(const KernelConstants<T>& constants, const Pack<V, N>& we
 
   V sum{};
   DSTL_UNROLL
-  for (int i = 0; i < N; ++i) sum += weight[i] * (kernel[i] - constants.origin);
+  for (int i = 0; i < N; ++i) sum += weight[i] * (kernel[i] - constants.shift);
   return sum;
 }
 

@@ -24,9 +24,13 @@ struct Component {
 // One layer's kernel.
 struct Kernel {
   int family;
-  double bandwidth;  // 0 for the mean distance between rows
-  bool live;         // whether gradient flows through that mean
+  double bandwidth;
+  bool live;
+  double power, offset;
+  bool expects_probabilities;
   int first, count;  // its span of the problem's components, widest first
+
+  DSTL_SHARED bool is_radial() const { return family != POLYNOMIAL; }
 };
 
 // mmd_weight · MMD + coral_weight · CORAL. Without kernels there is no MMD term.
@@ -39,11 +43,15 @@ struct Problem {
 
 struct Plan {
   int algorithm;
-  DType precision;
+  int precision;
   // If not null, a first pass writes here whether its result cancelled, and a retry does nothing
   // unless it did.
   int* cancelled;
   bool is_retry;
+  int rank, ranks;
+
+  // Whether this pass covers the panel with that number.
+  DSTL_SHARED bool covers(Index panel) const { return panel % ranks == rank; }
 };
 
 // One layer's source and target rows, as contiguous matrices.
@@ -60,11 +68,14 @@ struct Batch {
   FeaturePair layer[MAX_LAYERS];
   const std::int64_t* labels;  // only LMMD has labels and probabilities
   const void* probabilities;
-  Index classes;
+  const double* row_weights;  // W, for BY_ROW
+  Index columns;              // of the probabilities, or of that W
   DType probability_dtype;
+  const double* bandwidths;  // for each layer, or null
   void* loss;
 
   DSTL_SHARED Index total_rows() const { return rows[kSource] + rows[kTarget]; }
+  DSTL_SHARED Index classes() const { return labels ? columns : 0; }
   DSTL_SHARED bool wants_gradient() const { return layer[0].gradient[kSource] != nullptr; }
   DSTL_SHARED bool is_float64() const { return layer[0].dtype == DType::kFloat64; }
 

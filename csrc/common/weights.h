@@ -11,8 +11,7 @@ namespace dstl {
 DSTL_SHARED double sign_of(Domain domain) { return domain == kSource ? 1.0 : -1.0; }
 
 // MK-MMD. Column 0 is the biased estimator. The unbiased one adds a column per domain, which lifts
-// the weight within that domain from 1/n² to 1/(n(n − 1)). It need not leave out the diagonal:
-// the kernels sum K − K(0), which is 0 there.
+// the weight within that domain from 1/n² to 1/(n(n − 1)).
 DSTL_SHARED int domain_columns(int pairs) { return pairs == DISTINCT_PAIRS ? 3 : 1; }
 DSTL_SHARED double domain_weight(const Batch& batch, Domain domain, Index column) {
   const double rows = batch.rows[domain];
@@ -41,6 +40,7 @@ enum class Validity { kValid, kInvalid, kNotFinite };
 
 DSTL_SHARED Validity check_probabilities(double row_sum, double row_minimum) {
   if (!std::isfinite(row_sum)) return Validity::kNotFinite;
+  if (row_sum == 0 && row_minimum == 0) return Validity::kValid;  // a row that is masked out
   return row_minimum < 0 || magnitude(row_sum - 1) > PROBABILITY_TOLERANCE ? Validity::kInvalid
                                                                            : Validity::kValid;
 }

@@ -34,7 +34,7 @@ bool run(const LossArgs& args, ThreadTeam team) {
                      team, scratch, features[l]);
   const Weights<T> weights = in_tiles ? build_weights<T>(problem, batch, scratch) : Weights<T>{};
   KernelConstants<T> constants;
-  calibrate(problem, components, batch, moments, weights.divisor, constants);
+  calibrate(problem, plan, components, batch, moments, weights.divisor, constants);
   if (plan.cancelled) *plan.cancelled = false;
   if (constants.gives_nan || weights.validity == Validity::kNotFinite) {
     fill_with_nan<T>(batch);
@@ -51,7 +51,7 @@ bool run(const LossArgs& args, ThreadTeam team) {
     sums.add(sum_narrow_covariance(batch, constants, features[0], team, scratch));
   else
     sums.add(CovarianceSum<T>(batch, constants, features[0], team, scratch).run());
-  if (plan.cancelled) *plan.cancelled = has_cancelled(plan.algorithm, sums);
+  if (plan.cancelled) *plan.cancelled = has_cancelled(plan.algorithm, batch, constants, sums);
 
   for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
     if (constants.layer[l].live) remove_radial_part(constants, l, sums, features[l], team, scratch);

@@ -9,20 +9,34 @@
 
 namespace dstl {
 
-// Writes the loss and, if the batch has room for them, the gradients. Returns false, and writes
-// nothing, if a label or a row of probabilities is invalid.
-using DiscrepancyKernel = bool(const LossArgs&, ThreadTeam);
-using StepKernel = void(const GateStepArgs&, ThreadTeam);
-using ConvLstmKernel = void(const ConvLstmArgs&, ThreadTeam);
+// [rows, columns] of 0 or 1. Each column gets `size` marks, drawn from the seed and `first` +
+// column.
+struct SubsetArgs {
+  std::uint8_t* members;
+  Index rows, columns, size;
+  std::uint64_t seed;
+  Index first;
+};
 
-#define DSTL_DECLARE_KERNELS(isa) \
-  namespace isa {                 \
-  DiscrepancyKernel discrepancy;  \
-  StepKernel step;                \
-  ConvLstmKernel sequence;        \
+struct EntryPoints {
+  // Writes the loss and, if the batch has room for them, the gradients. Returns false, and writes
+  // nothing, if a label or a row of probabilities is invalid.
+  bool (*discrepancy)(const LossArgs&, ThreadTeam);
+  void (*select_subsets)(const SubsetArgs&, ThreadTeam);
+  void (*step)(const GateStepArgs&, ThreadTeam);
+  void (*layer)(const ConvLstmArgs&, ThreadTeam);
+};
+
+#define DSTL_DECLARE_ENTRY_POINTS(isa)                                          \
+  namespace isa {                                                               \
+  bool discrepancy(const LossArgs&, ThreadTeam);                                \
+  void select_subsets(const SubsetArgs&, ThreadTeam);                           \
+  void step(const GateStepArgs&, ThreadTeam);                                   \
+  void layer(const ConvLstmArgs&, ThreadTeam);                                  \
+  constexpr EntryPoints kEntryPoints{discrepancy, select_subsets, step, layer}; \
   }
-DSTL_DECLARE_KERNELS(baseline)
-DSTL_DECLARE_KERNELS(avx2)
-DSTL_DECLARE_KERNELS(avx512)
+DSTL_DECLARE_ENTRY_POINTS(baseline)
+DSTL_DECLARE_ENTRY_POINTS(avx2)
+DSTL_DECLARE_ENTRY_POINTS(avx512)
 
 }  // namespace dstl

@@ -39,18 +39,23 @@ auto call(Kernel* kernel, int threads, const Arguments&... arguments) {
   return kernel(arguments..., {kThreaded ? threads : 1, &caller});
 }
 
-void add_kernels(py::module_& module, const char* isa, DiscrepancyKernel* discrepancy,
-                 StepKernel* step, ConvLstmKernel* sequence) {
+void add_kernels(py::module_& module, const char* isa, EntryPoints entry) {
   py::module_ kernels = module.def_submodule(isa);
   kernels.def("discrepancy", [=](const ProblemTuple& problem, const PlanTuple& plan,
                                  const BatchTuple& batch, int threads) {
-    return call(discrepancy, threads, to_loss_args(problem, plan, batch));
+    return call(entry.discrepancy, threads, to_loss_args(problem, plan, batch));
+  });
+  kernels.def("select_subsets", [=](Address members, Index rows, Index columns, Index size,
+                                    std::uint64_t seed, Index first, int threads) {
+    call(
+        entry.select_subsets, threads,
+        SubsetArgs{static_cast<std::uint8_t*>(pointer(members)), rows, columns, size, seed, first});
   });
   kernels.def("step", [=](const StepTuple& tuple, int threads) {
-    call(step, threads, to_step_args(tuple));
+    call(entry.step, threads, to_step_args(tuple));
   });
-  kernels.def("sequence", [=](const ConvLstmTuple& tuple, int threads) {
-    call(sequence, threads, to_convlstm_args(tuple));
+  kernels.def("layer", [=](const ConvLstmTuple& tuple, int threads) {
+    call(entry.layer, threads, to_convlstm_args(tuple));
   });
   module.attr("kernels")[isa] = kernels;
 }
@@ -65,9 +70,9 @@ PYBIND11_MODULE(_cpu, module) {
 #if defined(DSTL_X86_64)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-    add_kernels(module, "avx512", avx512::discrepancy, avx512::step, avx512::sequence);
+    add_kernels(module, "avx512", avx512::kEntryPoints);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    add_kernels(module, "avx2", avx2::discrepancy, avx2::step, avx2::sequence);
+    add_kernels(module, "avx2", avx2::kEntryPoints);
 #endif
-  add_kernels(module, "baseline", baseline::discrepancy, baseline::step, baseline::sequence);
+  add_kernels(module, "baseline", baseline::kEntryPoints);
 }

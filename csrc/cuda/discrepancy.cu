@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
                const __grid_constant__ ComponentRun run, int first) {
   if (threadIdx.x == 0) *call.control = {};
   for (int i = threadIdx.x; i < tickets; i += kThreads) call.tickets[i] = 0;
-  for (Index c = threadIdx.x; c < call.batch.classes; c += kThreads) call.tally[c] = {};
+  for (Index c = threadIdx.x; c < call.batch.classes(); c += kThreads) call.tally[c] = {};
   if (threadIdx.x < kComponentRun) call.components[first + threadIdx.x] = run[threadIdx.x];
 }
 
@@ -43,13 +43,13 @@ class Pass {
     // count.
     tickets_ = greater(2, batch.layers) * stream.multiprocessors;
     call_.tickets = arena.take<unsigned>(tickets_);
-    call_.tally = arena.take<ClassTally>(batch.classes);
+    call_.tally = arena.take<ClassTally>(batch.classes());
     call_.components = arena.take<Component>(MAX_COMPONENTS);
     call_.constants = arena.take<KernelConstants<T>>(1);
     call_.sums = arena.take<Sums>(1);
     call_.gap = arena.take<T>(batch.layer[0].width);
     for (const Domain domain : {kSource, kTarget}) {
-      call_.class_factor[domain] = arena.take<double>(batch.classes);
+      call_.class_factor[domain] = arena.take<double>(batch.classes());
       for (int l = 0; l < batch.layers; ++l)
         call_.centre[l][domain] = arena.take<Centre<T>>(batch.layer[l].width);
     }
@@ -125,8 +125,8 @@ Device::Device(int index) : index(index) {
 void discrepancy(const Device& device, const LossArgs& args, const Allocate& allocate,
                  std::uintptr_t handle) {
   const Stream stream(device, handle);
-  args.plan.precision == DType::kFloat64 ? run<double>(device, args, allocate, stream)
-                                         : run<float>(device, args, allocate, stream);
+  args.plan.precision == FLOAT64 ? run<double>(device, args, allocate, stream)
+                                 : run<float>(device, args, allocate, stream);
 }
 
 }  // namespace dstl::cuda

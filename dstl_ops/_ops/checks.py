@@ -2,14 +2,17 @@
 
 import math
 from numbers import Integral, Real
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..backends.interface import DTYPE_CODES
 
+Choice = TypeVar("Choice")
 
-def choice(name: str, value: object, choices: dict[str, int]) -> int:
+
+def choice(name: str, value: object, choices: dict[str, Choice]) -> Choice:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}")
     return choices[value]
@@ -38,6 +41,15 @@ def count(name: str, value: object, most: float = math.inf) -> int:
         allowed = "at least 1" if most == math.inf else f"from 1 to {most}"
         raise ValueError(f"{name} must be {allowed}, but got {value}")
     return int(value)
+
+
+def seed(value: object) -> int:
+    """63 bits. Without a value they come from torch's generator."""
+    if value is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"seed must be an integer or None, but got {type(value).__name__}")
+    return int(value) % 2**63
 
 
 def is_floats(x: object) -> bool:

@@ -1,9 +1,11 @@
 """The global batch of a process group.
 
-Every rank computes the whole loss, so backward needs no communication. A rank keeps the gradient
-of its own rows, times the world size, which DDP's averaging over ranks then undoes.
+Every rank ends the forward pass with the whole loss and gradient, so backward needs no
+communication. A rank keeps the gradient of its own rows, times the world size, which DDP's
+averaging over ranks then undoes. The ranks share out the pairs of a large batch.
 """
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +14,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.constants import MAX_LAYERS
-from ..backends.interface import DTYPE_CODES, Classes, Features, Problem
+from ..backends.constants import MAX_LAYERS, RING_PAIRS
+from ..backends.interface import DTYPE_CODES, Backend, Features, Operands, Plan, Problem
+from ..backends.reference import REFERENCE
+from ..backends.selection import select
+from .inputs import PerRow
 
 DTYPES = (*DTYPE_CODES, torch.int64)
-# A checksum of the loss's settings, then the rows, width and dtype of each tensor.
-HEADER_LENGTH = 1 + 3 * 2 * MAX_LAYERS
+# A checksum of the loss's settings, then the rows, width and dtype of each tensor, and last a
+# checksum of the back end.
+HEADER_LENGTH = 2 + 3 * 2 * MAX_LAYERS
 REJECTED = -1
+# From this many rows on, sharing the pairs saves more time than summing the gradients takes.
+MIN_SHARED_ROWS = 4096
 
 
 class _OwnRows(torch.autograd.Function):
@@ -37,23 +45,64 @@ class _OwnRows(torch.autograd.Function):
         return gradient * ctx.world_size, None
 
 
+class RankTeam:
+    """Stands in for a back end. Each rank runs the real one on some panels, and they add up."""
+
+    has_all_differences, min_half_products = False, math.inf
+
+    def __init__(self, backend: Backend, group: dist.ProcessGroup) -> None:
+        self.backend, self.group, self.median_distance = backend, group, backend.median_distance
+
+    def discrepancy(
+        self,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        operands: Operands,
+        results: list[Tensor],
+    ) -> None:
+        for result in results:
+            result.zero_()
+        self.backend.discrepancy(problem, self._own(plan), features, operands, results)
+        for result in results:
+            dist.all_reduce(result, group=self.group)
+
+    def sum_columns(self, problem: Problem, plan: Plan, *arguments: Any) -> Tensor:
+        sums = self.backend.sum_columns(problem, self._own(plan), *arguments)
+        dist.all_reduce(sums, group=self.group)
+        return sums
+
+    def _own(self, plan: Plan) -> Plan:
+        size = self.group.size()
+        return plan._replace(rank=plan.rank * size + self.group.rank(), ranks=plan.ranks * size)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def gather(
-    problem: Problem, features: Features, classes: Classes, group: dist.ProcessGroup
-) -> tuple[Features, Classes]:
-    """Every rank's rows, in rank order. If any rank is at fault, all raise."""
+    problem: Problem, features: Features, per_row: PerRow, group: dist.ProcessGroup
+) -> tuple[Features, PerRow, Any]:
+    """Every rank's rows in rank order, and a RankTeam or None. If a rank is at fault, all raise."""
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that has this rank, but got {group!r}")
-    tensors = [*features, *classes]
+    tensors = [*features, *per_row]
     header = [zlib.crc32(repr(problem).encode())]
     for x in tensors:
         header += len(x), x.shape[1:].numel(), DTYPES.index(x.dtype)
-    headers = _exchange(header, group)
+    backend = select(features[0].device)
+    header += [0] * (HEADER_LENGTH - 1 - len(header))
+    headers = _exchange([*header, zlib.crc32(backend.describe().encode())], group)
+    # Other kernels, threads or GPUs would cut the pairs into other panels.
+    are_alike = len({theirs.pop() for theirs in headers}) == 1
     _require_agreement(headers)
 
     rows = [theirs[1::3][: len(tensors)] for theirs in headers]
     gathered = _gather_rows(tensors, rows, group)
-    return gathered[: len(features)], tuple(gathered[len(features) :])
+    is_large = (
+        len(gathered[0]) + len(gathered[1]) >= MIN_SHARED_ROWS and problem.pairs != RING_PAIRS
+    )
+    shares = are_alike and is_large and backend is not REFERENCE and not problem.coral_weight
+    team = RankTeam(backend, group) if shares else None
+    return gathered[: len(features)], tuple(gathered[len(features) :]), team
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -61,6 +110,14 @@ def reject(group: dist.ProcessGroup) -> None:
     """Takes the place of `gather` on a rank with bad arguments, so that no other waits for it."""
     if isinstance(group, dist.ProcessGroup):
         _exchange([REJECTED], group)
+
+
+def agree_on_test(permutations: int, seed: int, group: dist.ProcessGroup) -> int:
+    """The first rank's seed, for all ranks to use."""
+    headers = _exchange([permutations, seed], group)
+    if len(counts := {header[0] for header in headers}) > 1:
+        raise ValueError(f"all ranks must ask for the same permutations, but got {sorted(counts)}")
+    return headers[0][1]
 
 
 def exchange_device(group: dist.ProcessGroup) -> str:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from ..backends.constants import DISTINCT_PAIRS, MAX_LAYERS, RING_PAIRS
-from ..backends.interface import Classes, Features, Problem
+from ..backends.interface import Features, Problem
 from .checks import is_floats, not_floats, not_on_one_device
+
+# Tensors with an entry for each row: labels and probabilities, the rows' weights, or none.
+PerRow = tuple[Tensor, ...]
 
 _LAYER_NAMES = [(f"source_layers[{i}]", f"target_layers[{i}]") for i in range(MAX_LAYERS)]
 
@@ -77,7 +80,7 @@ def layers(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
     return [x.double() for x in features] if torch.float64 in dtypes else features
 
 
-def classes(features: Features, labels: Tensor, probabilities: Tensor) -> Classes:
+def classes(features: Features, labels: Tensor, probabilities: Tensor) -> PerRow:
     if not isinstance(labels, Tensor):
         raise TypeError(f"source_labels must be a tensor, but got {type(labels).__name__}")
     if labels.dtype is not torch.int64:
@@ -91,7 +94,7 @@ def classes(features: Features, labels: Tensor, probabilities: Tensor) -> Classe
             f"row, but got {list(labels.shape)}"
         )
     if not is_floats(probabilities):
-        raise not_floats(target_probs=probabilities)
+        probabilities = _as_floats("target_probs", probabilities)
     shape = probabilities.shape
     if len(shape) != 2 or shape[0] != target.shape[0] or shape[1] == 0:
         raise ValueError(
@@ -101,3 +104,28 @@ def classes(features: Features, labels: Tensor, probabilities: Tensor) -> Classe
     if not source.device == labels.device == probabilities.device:
         raise not_on_one_device(source=source, source_labels=labels, target_probs=probabilities)
     return labels, probabilities.detach() if probabilities.requires_grad else probabilities
+
+
+def row_weights(features: Features, *given: Tensor | None) -> PerRow:
+    """The weights of the source's and the target's rows. One that is absent is all ones."""
+    found = []
+    for name, x, weights in zip(("source_weights", "target_weights"), features, given, strict=True):
+        weights = x.new_ones(x.shape[0]) if weights is None else _as_floats(name, weights)
+        if weights.shape != x.shape[:1]:
+            raise ValueError(
+                f"{name} must have the shape [{x.shape[0]}], one weight per row, but got "
+                f"{list(weights.shape)}"
+            )
+        if weights.device != x.device:
+            raise not_on_one_device(**{"source": x, name: weights})
+        found.append(weights)
+    return tuple(found)
+
+
+def _as_floats(name: str, x: Tensor) -> Tensor:
+    """Also takes integers and booleans, as one-hot rows and masks are."""
+    if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
+        x = x.float()
+    if not is_floats(x):
+        raise not_floats(**{name: x})
+    return x

@@ -8,11 +8,17 @@ from ..backends.constants import (
     DIFFERENCES,
     FLOAT32,
     FLOAT64,
+    HALF_PRODUCTS,
     MAX_DIFFERENCE_ROWS,
+    MEDIAN_BANDWIDTH,
+    POLYNOMIAL,
     RING_PAIRS,
+    TENSOR_BANDWIDTH,
     TILES,
 )
-from ..backends.interface import Backend, Classes, Features, Plan, Problem
+from ..backends.interface import Backend, Features, Operands, Plan, Problem, widest_dtype
+from ..backends.median import median_blocks
+from ..backends.torch_compat import allows_reduced_products
 
 # When a GPU sums by differences, each block reads the whole batch. Reading this many values takes
 # about as long as the two further launches that tiles need.
@@ -26,33 +32,59 @@ SHARED_PAIRS_FACTOR = 4
 
 
 def evaluate(
-    backend: Backend, problem: Problem, features: Features, classes: Classes, with_gradient: bool
+    backend: Backend, problem: Problem, features: Features, operands: Operands, with_gradient: bool
 ) -> list[Tensor]:
     """The loss and then, if wanted, the gradient of each of `features`."""
     features = [x.contiguous() for x in features]
-    if classes:
-        classes = classes[0].contiguous(), classes[1].contiguous()
-    algorithm = _algorithm(backend, problem, features, classes)
-    if algorithm == COVARIANCES and problem.kernels:
+    if operands.labels is not None:  # the others are made above, and so are contiguous already
+        labels, probabilities, *others = operands
+        assert probabilities is not None
+        if not (labels.is_contiguous() and probabilities.is_contiguous()):
+            operands = Operands(labels.contiguous(), probabilities.contiguous(), *others)
+    for kernel in problem.kernels:
+        if kernel.bandwidth == MEDIAN_BANDWIDTH:
+            problem, operands = find_medians(backend, problem, features, operands)
+            break
+
+    algorithm = _algorithm(backend, problem, features, operands)
+    if (
+        problem.coral_weight
+        and problem.kernels
+        and (algorithm == COVARIANCES or not is_radial(problem))
+    ):
         coral, mmd = problem._replace(kernels=()), problem._replace(coral_weight=0.0)
-        terms = [evaluate(backend, term, features, (), with_gradient) for term in (coral, mmd)]
+        terms = [evaluate(backend, x, features, operands, with_gradient) for x in (coral, mmd)]
         return [x.add_(y) for x, y in zip(*terms, strict=True)]
 
     results = empty_results(features, with_gradient)
-    if features[0].dtype is float64:
-        backend.discrepancy(problem, Plan(algorithm, FLOAT64), features, classes, results)
-    elif not problem.coral_weight:
-        backend.discrepancy(problem, Plan(algorithm, FLOAT32), features, classes, results)
-    elif _coral_products(algorithm, features) <= backend.cheap_float64_products:
-        backend.discrepancy(problem, Plan(algorithm, FLOAT64), features, classes, results)
-    else:
-        # CORAL is a difference of large terms. Where float32 loses it, float64 takes over.
-        cancelled = results[0].new_empty((), dtype=torch.int32)
-        backend.discrepancy(problem, Plan(algorithm, FLOAT32, cancelled), features, (), results)
-        if not cancelled.is_cpu or cancelled.item():
-            retry = Plan(algorithm, FLOAT64, cancelled, is_retry=True)
-            backend.discrepancy(problem, retry, features, (), results)
+    precision, retry = _precisions(backend, problem, algorithm, features)
+    if retry is None:
+        backend.discrepancy(problem, Plan(algorithm, precision), features, operands, results)
+        return results
+    cancelled = results[0].new_empty((), dtype=torch.int32)
+    backend.discrepancy(problem, Plan(algorithm, precision, cancelled), features, operands, results)
+    if not cancelled.is_cpu or cancelled.item():
+        plan = Plan(algorithm, retry, cancelled, is_retry=True)
+        backend.discrepancy(problem, plan, features, operands, results)
     return results
+
+
+def is_radial(problem: Problem) -> bool:
+    return POLYNOMIAL not in [kernel.family for kernel in problem.kernels]
+
+
+def find_medians(
+    backend: Backend, problem: Problem, features: Features, operands: Operands
+) -> tuple[Problem, Operands]:
+    """Turns median bandwidths into tensors. A median of 0 thus falls back to the mean."""
+    kernels, given = list(problem.kernels), operands.bandwidths
+    found = features[0].new_zeros(len(kernels), dtype=widest_dtype(features[0].device))
+    bandwidths = found if given is None else given.clone()
+    for i, kernel in enumerate(kernels):
+        if kernel.bandwidth == MEDIAN_BANDWIDTH:
+            kernels[i] = kernel._replace(bandwidth=TENSOR_BANDWIDTH)
+            bandwidths[i] = backend.median_distance(median_blocks(*features[2 * i : 2 * i + 2]))
+    return problem._replace(kernels=tuple(kernels)), operands._replace(bandwidths=bandwidths)
 
 
 def empty_results(features: Features, with_gradient: bool) -> list[Tensor]:
@@ -64,7 +96,7 @@ def empty_results(features: Features, with_gradient: bool) -> list[Tensor]:
     return results
 
 
-def _algorithm(backend: Backend, problem: Problem, features: Features, classes: Classes) -> int:
+def _algorithm(backend: Backend, problem: Problem, features: Features, operands: Operands) -> int:
     if problem.pairs == RING_PAIRS:
         return DIFFERENCES
     if not (problem.coral_weight or backend.has_all_differences):
@@ -76,11 +108,25 @@ def _algorithm(backend: Backend, problem: Problem, features: Features, classes: 
             return COVARIANCES
         reads = 4 * width  # it reads the centres beside each feature
     else:
-        reads = sum([x.shape[1] for x in (*features[::2], *classes[1:])])
+        reads = sum([x.shape[1] for x in (*features[::2], *operands[1:3]) if x is not None])
     is_small = n + m <= MAX_DIFFERENCE_ROWS and (n + m) * reads <= MAX_DIFFERENCE_READS
-    return DIFFERENCES if is_small and backend.has_all_differences else TILES
+    return DIFFERENCES if is_small and backend.has_all_differences and is_radial(problem) else TILES
 
 
-def _coral_products(algorithm: int, features: Features) -> int:
-    (n, width), m = features[0].shape, features[1].shape[0]
-    return (n + m) * width * (width if algorithm == COVARIANCES else n + m)
+def _precisions(
+    backend: Backend, problem: Problem, algorithm: int, features: Features
+) -> tuple[int, int | None]:
+    """That of the first pass, and that of a retry for when the first finds that it cancelled."""
+    source = features[0]
+    if source.dtype is float64:
+        return FLOAT64, None
+    rows, width = source.shape[0] + features[1].shape[0], source.shape[1]
+    products = rows * width * (width if algorithm == COVARIANCES else rows)
+    if problem.coral_weight:  # which is a difference of large terms
+        return (FLOAT64, None) if products <= backend.cheap_float64_products else (FLOAT32, FLOAT64)
+    may_be_half = (
+        algorithm == TILES and products >= backend.min_half_products and is_radial(problem)
+    )
+    if may_be_half and (source.dtype is not float32 or allows_reduced_products(source.device)):
+        return HALF_PRODUCTS, FLOAT32
+    return FLOAT32, None

@@ -7,14 +7,17 @@ nothing and holds only numbers. Codes are plain integers, which torch.compile tr
 MAX_LAYERS = 8
 MAX_COMPONENTS = 256  # bandwidths, counted over all layers' kernels
 
-# Dtypes, and the precision of a pass.
-FLOAT32, FLOAT64, FLOAT16, BFLOAT16 = range(4)
+# Dtypes. A pass has the precision FLOAT32 or FLOAT64, or else HALF_PRODUCTS: float32, except that
+# the operands of its two large matrix products have 16 bits.
+FLOAT32, FLOAT64, FLOAT16, BFLOAT16, HALF_PRODUCTS = range(5)
 # How rows are weighted. LMMD counts a class that some target row predicts, or any that has weight.
-BY_DOMAIN, BY_PREDICTED_CLASS, BY_ANY_CLASS = range(3)
+BY_DOMAIN, BY_PREDICTED_CLASS, BY_ANY_CLASS, BY_ROW = range(4)
 # Which pairs are summed: all, all but a row with itself, or each row with the next.
 ALL_PAIRS, DISTINCT_PAIRS, RING_PAIRS = range(3)
-# Families of kernels.
-GAUSSIAN = 0
+# Families of kernels. All but the last are radial: functions of the distance.
+GAUSSIAN, LAPLACE, RATIONAL_QUADRATIC, ENERGY, POLYNOMIAL = range(5)
+# A kernel's bandwidth is a positive number, or one of these.
+MEAN_BANDWIDTH, TENSOR_BANDWIDTH, MEDIAN_BANDWIDTH = 0.0, -1.0, -2.0
 # Algorithms: matrix products over tiles of pairs, differences of rows, or CORAL's d × d matrices.
 TILES, DIFFERENCES, COVARIANCES = range(3)
 
@@ -29,10 +32,32 @@ CLOSE_FRACTION = 1 / 256
 NARROW_KERNEL_RATIO = 16.0
 NARROW_CLOSE_FRACTION = 1 / 4
 
+# Trained features collapse by class, and most pairs of a class would then be close. So rows join
+# groups, and each is centred on its group's pivot row. Group 0 is centred on the mean of all rows.
+MAX_GROUPS = 16
+# Pivots are sought among this many evenly spaced rows, and compared in this many features.
+GROUP_SAMPLE_ROWS = 64
+GROUP_SAMPLE_FEATURES = 64
+# A pivot needs this many other sampled rows within this fraction of their mean squared norm.
+GROUP_MIN_NEIGHBOURS = 2
+GROUP_RADIUS = 1 / 16
+# Two centres must be at least this fraction of their squared norms apart, or their offset cancels.
+GROUP_SEPARATION = 1 / 64
+
+# The sums take K − K(0), which is exact for equal rows. Where pairs on the diagonal are left out,
+# and K at the mean distance is below this fraction of K(0), that would bury K, so they take K.
+MIN_SHIFTED_KERNEL = 1 / 16
+
+# A pass with HALF_PRODUCTS is redone in float32 if it estimates a larger error of its gradient.
+HALF_PRODUCTS_TOLERANCE = 1e-3
+
 # CORAL is a difference. Float32 has lost it if it is below this fraction of the terms that cancel.
 # Covariances cancel before they are squared, and so keep their accuracy much longer than pairs.
 PAIRS_CANCELLATION = 4e-3
 COVARIANCES_CANCELLATION = 4e-6
+# Beside an MMD term, the rounding of its slopes is multiplied by the gap between the means. Float32
+# serves while the squared gap is at most this many times the mean squared norm within a domain.
+MAX_CORAL_GAP = 1e3
 
 # The most rows for which CUDA can sum all pairs from differences: it has a thread for each.
 MAX_DIFFERENCE_ROWS = 128

@@ -1,5 +1,6 @@
 """What a back end is given, and what it must do. csrc/common/problem.h has the C++ side."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -10,6 +11,7 @@ from torch import Tensor
 from . import convlstm
 from .constants import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .convlstm import ConvLstmArgs, ConvLstmResults
+from .torch_compat import under_dispatch_mode, under_function_transform
 
 DTYPE_CODES = {
     torch.float32: FLOAT32,
@@ -20,8 +22,20 @@ DTYPE_CODES = {
 
 # Source and target of the first layer, then of the second, and so on. Each is [rows, width].
 Features = Sequence[Tensor]
-# LMMD's source labels and target probabilities. The other losses have none.
-Classes = tuple[Tensor, ...]
+
+
+class Operands(NamedTuple):
+    """The tensors beside the features. None of them gets a gradient."""
+
+    labels: Tensor | None = None  # [n] int64, where rows are weighted by class
+    probabilities: Tensor | None = None  # [m, classes], beside the labels
+    weights: Tensor | None = None  # W itself for BY_ROW: [n + m, columns] in float64
+    # [layers] float64, read where a kernel has TENSOR_BANDWIDTH. An entry of 0 stands for the mean
+    # bandwidth, and one that is negative or not finite makes every result NaN.
+    bandwidths: Tensor | None = None
+
+
+NO_OPERANDS = Operands()
 
 
 class Kernel(NamedTuple):
@@ -30,8 +44,12 @@ class Kernel(NamedTuple):
     family: int
     scales: tuple[float, ...]
     weights: tuple[float, ...]
-    bandwidth: float  # 0 for the mean squared distance between two different rows
-    live: bool  # whether gradient flows through that mean
+    bandwidth: float  # or a code. The planner turns MEDIAN_BANDWIDTH into TENSOR_BANDWIDTH
+    live: bool = False  # whether gradient flows through a mean bandwidth
+    power: float = 1.0  # the rational quadratic's alpha, or the polynomial's degree
+    offset: float = 0.0  # the polynomial's constant term
+    # Whether the layer's rows must be probabilities, and are checked as LMMD's are.
+    expects_probabilities: bool = False
 
 
 class Problem(NamedTuple):
@@ -57,6 +75,10 @@ class Plan(NamedTuple):
     # precision does nothing unless it is set. So the host never has to wait for a GPU to know.
     cancelled: Tensor | None = None
     is_retry: bool = False
+    # With several ranks, a pass over TILES covers every `ranks`-th panel from `rank` on, and adds
+    # to gradients that come zeroed. The ranks' results sum to the whole.
+    rank: int = 0
+    ranks: int = 1
 
 
 class UnavailableError(Exception):
@@ -66,6 +88,8 @@ class UnavailableError(Exception):
 class Backend(ABC):
     # Whether it can sum all pairs of a small batch by DIFFERENCES. Any can sum the ring so.
     has_all_differences = False
+    # The least N²d from which HALF_PRODUCTS save time.
+    min_half_products = math.inf
     # So many multiplications in float64 take less time than launching a retry that does nothing.
     cheap_float64_products = 0.0
 
@@ -79,13 +103,39 @@ class Backend(ABC):
         problem: Problem,
         plan: Plan,
         features: Features,
-        classes: Classes,
+        operands: Operands,
         results: list[Tensor],
     ) -> None:
         """Fills `results`: the loss and then, if wanted, the gradient of each of `features`.
 
         All tensors are contiguous. Results have the `accumulation_dtype` of the features.
         """
+
+    def median_distance(self, blocks: Tensor) -> Tensor:
+        """The lower median of the squared distance between two rows of one block, in float64.
+
+        `blocks` is [blocks, rows, width].
+        """
+        z = blocks.to(widest_dtype(blocks.device))
+        z = z - z[:, :1]
+        z = z - z.mean(1, keepdim=True)
+        norms = z.square().sum(2)
+        norms = norms[:, :, None] + norms[:, None]
+        distances = torch.baddbmm(norms, z, z.mT, alpha=-2)
+        # Rounding must not turn equal rows into a tiny bandwidth.
+        distances.masked_fill_(distances < norms.mul_(64 * torch.finfo(z.dtype).eps), 0)
+        i, j = torch.triu_indices(z.shape[1], z.shape[1], 1, device=z.device)
+        return distances[:, i, j].flatten().sort().values[(len(z) * len(i) - 1) // 2]
+
+    def sum_columns(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    ) -> Tensor:
+        """The sums of a permutation test, as [2, columns] in float64: aᵀKa and aᵀK1.
+
+        Each a is a column of `members`, which is [n + m, columns] of bool. K is the one layer's
+        kernel matrix, less any one constant, and with its diagonal then set to 0.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,8 +168,28 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def reject_classes(labels: Tensor, probabilities: Tensor) -> NoReturn:
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def can_raise_on(x: Tensor) -> bool:
+    """Whether Python may look at these values. Elsewhere a bad one gives NaN, and no error."""
+    if torch.compiler.is_compiling() or under_function_transform():
+        return False
+    return x.is_cpu and type(x) is Tensor and not under_dispatch_mode()
+
+
+def reject_values(problem: Problem, features: Features, operands: Operands) -> NoReturn:
     """Names the bad label or probability that a back end on the CPU has found."""
+    labels, probabilities = operands.labels, operands.probabilities
+    if labels is None or probabilities is None:
+        i = [kernel.expects_probabilities for kernel in problem.kernels].index(True)
+        raise ValueError(
+            "with two layers, jmmd's default bandwidth takes the second for probabilities, but "
+            f"{_worst_row(torch.cat([features[2 * i], features[2 * i + 1]]))}. If these are "
+            "logits, pass logits.softmax(dim=1). For a hidden layer, pass kernel_num=5 and "
+            "fix_sigma=None"
+        )
     classes = probabilities.shape[1]
     outside = (labels < 0) | (labels >= classes)
     if outside.any():
@@ -127,10 +197,16 @@ def reject_classes(labels: Tensor, probabilities: Tensor) -> NoReturn:
             f"source_labels must lie in [0, {classes - 1}], since target_probs has {classes} "
             f"columns, but got {int(labels[outside][0])}"
         )
-    sums, least = probabilities.double().sum(1), probabilities.amin(1)
-    row = int(((sums - 1).abs() + (least < 0)).argmax())
     raise ValueError(
-        "target_probs must hold probabilities, each row non-negative and summing to 1, but row "
-        f"{row} sums to {float(sums[row]):.4g} and its least entry is {float(least[row]):.4g}. "
-        "If these are logits, pass logits.softmax(dim=1)"
+        "target_probs must hold probabilities, each row all 0 or else non-negative and summing to "
+        f"1, but {_worst_row(probabilities)}. If these are logits, pass logits.softmax(dim=1)"
+    )
+
+
+def _worst_row(probabilities: Tensor) -> str:
+    rows = probabilities.detach().double()
+    sums, least = rows.sum(1), rows.amin(1)
+    row = int(((sums - 1).abs() * rows.any(1) + (least < 0)).argmax())
+    return (
+        f"row {row} sums to {float(sums[row]):.4g} and its least entry is {float(least[row]):.4g}"
     )

@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses.
+"""Every name of torch that this package uses and that is private, or differs between releases.
 
 Each saves microseconds, or has no public equivalent. If a release of torch drops one, its stand-in
 gives the cautious answer, so calls stay right and only get slower.
@@ -50,6 +50,19 @@ def under_forward_ad() -> bool:
 def is_batched(upstream: Tensor) -> bool:
     """Whether backward runs under vmap, as it does for `is_grads_batched`."""
     return bool(_is_legacy_batched(upstream) or _is_wrapped(upstream))
+
+
+def allows_reduced_products(device: torch.device) -> bool:
+    """Whether the user lets torch multiply float32 matrices in TF32 or bfloat16 on this device."""
+    library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    # Torch 2.9 brought this setting, and refuses to answer through the older one once it is used.
+    precision = getattr(getattr(library, "matmul", None), "fp32_precision", None)
+    if precision is None:
+        return torch.get_float32_matmul_precision() in (
+            "medium",
+            "high" if device.type == "cuda" else "",
+        )
+    return precision in ("tf32", "bf16")
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

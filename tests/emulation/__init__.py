@@ -87,11 +87,11 @@ class EmulatedCudaBackend(CudaBackend):
         torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
         return found[0]
 
-    def discrepancy(self, problem, plan, features, classes, results):
+    def discrepancy(self, problem, plan, features, operands, results):
         def run():
             for result in [] if plan.is_retry else results:
                 result.fill_(7)
-            CudaBackend.discrepancy(self, problem, plan, features, classes, results)
+            CudaBackend.discrepancy(self, problem, plan, features, operands, results)
             return [result.clone() for result in results]
 
         self.in_both_orders(run, ())

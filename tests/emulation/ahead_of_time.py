@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from dstl_ops._ops.plan import empty_results
 from dstl_ops.backends import constants as codes
-from dstl_ops.backends.interface import Kernel, Plan, Problem
+from dstl_ops.backends.interface import Kernel, Operands, Plan, Problem
 from dstl_ops.backends.triton import _probe, gate, losses
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
@@ -37,7 +37,9 @@ def launch_everything():
             codes.BY_ANY_CLASS if classes else codes.BY_DOMAIN, pairs, kernels, 1, coral
         )
         features = [empty(count, width, dtype=dtype)] * 2
-        losses.Pass(problem, plan, features, classes, empty_results(features, True)).launch()
+        losses.Pass(
+            problem, plan, features, Operands(*classes), empty_results(features, True)
+        ).launch()
 
     _probe[1,]()
     plain = Kernel(codes.GAUSSIAN, (1.0, 2.0), (1.0, 1.0), 0.0, False)

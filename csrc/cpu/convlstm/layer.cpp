@@ -150,14 +150,15 @@ template <class T>
 void run(const ConvLstmArgs& layer, ThreadTeam team) {
   const auto cost = [&](Index taps) { return FilterPlan(layer, taps).size() * (taps + kTile - 1); };
   const Index costs[] = {cost(2), cost(3), cost(4), cost(5)};
-  constexpr ConvLstmKernel* kKernels[] = {run<T, 2>, run<T, 3>, run<T, 4>, run<T, 5>};
+  constexpr void (*kKernels[])(const ConvLstmArgs&, ThreadTeam) = {run<T, 2>, run<T, 3>, run<T, 4>,
+                                                                   run<T, 5>};
   kKernels[std::min_element(std::begin(costs), std::end(costs)) - costs](layer, team);
 }
 
 }  // namespace
 
-void sequence(const ConvLstmArgs& layer, ThreadTeam team) {
-  layer.dtype == DType::kFloat64 ? run<double>(layer, team) : run<float>(layer, team);
+void layer(const ConvLstmArgs& args, ThreadTeam team) {
+  args.dtype == DType::kFloat64 ? run<double>(args, team) : run<float>(args, team);
 }
 
 }  // namespace dstl::DSTL_ISA

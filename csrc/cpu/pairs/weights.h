@@ -40,7 +40,7 @@ namespace detail {
 template <class T>
 Validity tally_classes(const Batch& batch, ClassTally* tally) {
   Validity validity = Validity::kValid;
-  const Index classes = batch.classes;
+  const Index classes = batch.classes();
   for (Index i = 0; i < batch.rows[kSource]; ++i) {
     const Index label = batch.labels[i];
     if (0 <= label && label < classes)
@@ -75,7 +75,7 @@ void allocate(Weights<T>& weights, const Batch& batch, Scratch& scratch) {
 
 template <class T>
 void fill_class_weights(Weights<T>& weights, int weighting, const Batch& batch, Scratch& scratch) {
-  const Index classes = batch.classes, source_rows = batch.rows[kSource];
+  const Index classes = batch.classes(), source_rows = batch.rows[kSource];
   ClassTally* const tally = scratch.zeros<ClassTally>(classes);
   weights.validity = tally_classes<T>(batch, tally);
   if (weights.validity != Validity::kValid) return;

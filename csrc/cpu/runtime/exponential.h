@@ -1,6 +1,7 @@
 // The exponential on vectors, and the activations that follow from it.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 #include "cpu/runtime/bundle.h"
@@ -16,6 +17,34 @@ struct SimdMath {
   static DSTL_SHARED Vector<T> exp2(Vector<T> x) {
     const Power<1> power(Bundle<T, 1>::of([=](int) { return at_least(T(-kBias), x); }));
     return (power.template series<0, kDegree + 1>() * power.whole).part[0];
+  }
+
+  // For normal x > 0.
+  static DSTL_SHARED Vector<T> log2(Vector<T> x) {
+    // x = 2^exponent · mantissa, where the mantissa lies within a factor of √2 of 1.
+    const Bits<T> exponent =
+        ((Bits<T>)x - (Bits<T>)broadcast(T(0.7071067811865476))) >> kMantissaBits;
+    const Vector<T> mantissa = (Vector<T>)((Bits<T>)x - (exponent << kMantissaBits));
+    // ln(mantissa) = 2 atanh(t) = 2 (t + t³/3 + t⁵/5 + …)
+    const Vector<T> t = (mantissa - 1) / (mantissa + 1);
+    Vector<T> series{};
+    DSTL_UNROLL
+    for (int power = sizeof(T) == 4 ? 9 : 21; power > 0; power -= 2)
+      series = series * (t * t) + 2 * kLog2E / power;
+    return series * t + __builtin_convertvector(exponent, Vector<T>);
+  }
+
+  // For normal x > 0.
+  static DSTL_SHARED Vector<T> rsqrt(Vector<T> x) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) {  // one Newton step takes 14 bits to all 24
+      const Vector<T> guess = _mm512_maskz_rsqrt14_ps(0xffff, x);
+      return guess + guess * (T(0.5) - x * guess * (guess * T(0.5)));
+    }
+#endif
+    DSTL_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) x[i] = 1 / std::sqrt(x[i]);  // the compiler vectorises this
+    return x;
   }
 
   // These two keep NaN, and saturate to exactly 0, 1 or −1.

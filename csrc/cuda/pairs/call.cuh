@@ -68,12 +68,13 @@ struct Call {
   }
 
   DSTL_SHARED Index weight_columns() const {
-    return batch.labels ? batch.classes : domain_columns(pairs);
+    return weighting == BY_DOMAIN ? domain_columns(pairs) : batch.columns;
   }
 
   // W[i, column]
   DSTL_DEVICE T weight(Index i, Index column) const {
     const Domain domain = batch.domain_of(i);
+    if (weighting == BY_ROW) return T(batch.row_weights[i * batch.columns + column]);
     if (!batch.labels) return T(domain_weight(batch, domain, column));
     const double entry =
         domain == kSource ? batch.labels[i] == column : probability(batch.within_domain(i), column);
@@ -82,7 +83,7 @@ struct Call {
 
   DSTL_DEVICE double probability(Index target_row, Index column) const {
     return read<double>(batch.probabilities, batch.probability_dtype,
-                        target_row * batch.classes + column);
+                        target_row * batch.classes() + column);
   }
 };
 
@@ -124,7 +125,8 @@ DSTL_DEVICE void finish_loss(const Call<T>& call, const Sums& own, int block, in
   else
     *static_cast<float*>(call.batch.loss) = float(loss);
   if (call.plan.cancelled && !call.plan.is_retry)
-    *call.plan.cancelled = has_cancelled(call.plan.algorithm, *call.sums);
+    *call.plan.cancelled =
+        has_cancelled(call.plan.algorithm, call.batch, *call.constants, *call.sums);
 }
 
 }  // namespace dstl::cuda

@@ -89,7 +89,8 @@ class RowPairs {
     T weight = 0;
     for (Index c = lane(); constants_.has_mmd && c < call_.weight_columns(); c += kWarp)
       weight += call_.weight(row_, c) * call_.weight(partner, c);
-    return {partner, warp_sum(weight)};
+    weight = warp_sum(weight);
+    return {partner, call_.pairs == DISTINCT_PAIRS && partner == row_ ? 0 : weight};
   }
 
   // CORAL's a, which is z where there is no MMD term.

@@ -53,8 +53,11 @@ struct PairSquare {
   // Turns the last layer's distances into slopes, and those that wait in the panels too.
   DSTL_DEVICE T mmd_slopes(Square<T>& pairs) const {
     const Matrix<T> w = panel.layer[0].z.weights;
-    const auto weights =
+    auto weights =
         multiply<T, 1, 1>(stage, w.from(0, down), w.from(0, across), call.weight_columns());
+    each_entry([&](int i, int row, int column) {
+      if (call.pairs == DISTINCT_PAIRS && is_diagonal(row, column)) weights.square[0][i] = 0;
+    });
     // Only the larger tile has the registers for a thread's 16 pairs at once.
     constexpr int kRun = 8 * Edge;
     T sum = 0;

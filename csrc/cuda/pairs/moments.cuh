@@ -20,7 +20,7 @@ struct MomentsPlan {
   MomentsPlan(const Batch& batch, unsigned* tickets, const Stream& stream, Arena& arena) {
     const Index max_splits = greater(batch.rows[kSource], batch.rows[kTarget]) / (8 * kWarps);
     finishers = class_blocks =
-        int(batch.labels ? batch.classes + ceil_div(batch.rows[kTarget], kWarps) : 0);
+        int(batch.labels ? batch.classes() + ceil_div(batch.rows[kTarget], kWarps) : 0);
     for (int l = 0; l < batch.layers; ++l) {
       const int groups = int(ceil_div(batch.layer[l].width, kWarp));
       const int count = SplitK<double>::count_for(groups, 2 * stream.multiprocessors, max_splits);
@@ -63,7 +63,7 @@ template <class T>
 DSTL_DEVICE Moments centre_feature(const Call<T>& call, bool has_mmd, int l, Index k,
                                    const OffsetSums& offsets) {
   const Batch& batch = call.batch;
-  Moments moments;
+  Moments moments{};
   double mean[2];
   DSTL_UNROLL
   for (int domain = kSource; domain <= kTarget; ++domain) {
@@ -128,10 +128,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     int l = batch.layers - 1;
     while (plan.layer[l].first_block > int(blockIdx.x)) --l;
     if (!moments_of_group(call, problem.kernels > 0, l, plan.layer[l])) return;
-  } else if (past_features < batch.classes) {
+  } else if (past_features < batch.classes()) {
     tally_class(call, past_features);
   } else {
-    inspect_probabilities(call, (past_features - batch.classes) * kWarps + warp());
+    inspect_probabilities(call, (past_features - batch.classes()) * kWarps + warp());
   }
   if (!is_last_block(&call.control->ticket, plan.finishers)) return;
 
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ClassSummary classes = batch.labels ? find_class_factors(call) : ClassSummary{1, true};
   if (threadIdx.x != 0) return;
   KernelConstants<T>& constants = *call.constants;
-  calibrate(problem, call.components, batch, plan.moments, classes.divisor, constants);
+  calibrate(problem, call.plan, call.components, batch, plan.moments, classes.divisor, constants);
   // Raising an error would make the host wait. Every gradient is multiplied by its unit, so this
   // makes them all NaN.
   constants.gives_nan |= !classes.valid;

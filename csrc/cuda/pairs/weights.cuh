@@ -27,7 +27,7 @@ DSTL_DEVICE void inspect_probabilities(const Call<T>& call, Index row) {
   if (row >= call.batch.rows[kTarget]) return;
   double sum = 0, least = 0, most = -1;
   int likeliest = 0;
-  for (Index c = lane(); c < call.batch.classes; c += kWarp) {
+  for (Index c = lane(); c < call.batch.classes(); c += kWarp) {
     const double probability = call.probability(row, c);
     sum += probability;
     least = lesser(least, probability);
@@ -37,9 +37,10 @@ DSTL_DEVICE void inspect_probabilities(const Call<T>& call, Index row) {
   const auto lower = [](auto a, auto b) { return lesser(a, b); };
   const bool has_most = -warp_reduce(-most, lower) == most;
   likeliest = warp_reduce(has_most ? likeliest : INT32_MAX, lower);
-  const Validity validity = check_probabilities(warp_sum(sum), warp_reduce(least, lower));
+  sum = warp_sum(sum);
+  const Validity validity = check_probabilities(sum, warp_reduce(least, lower));
   if (lane() != 0) return;
-  atomicOr(&call.tally[likeliest].predicted, 1);
+  if (sum > 0) atomicOr(&call.tally[likeliest].predicted, 1);
   if (validity != Validity::kValid) atomicOr(&call.control->bad_probabilities, 1);
 }
 
@@ -52,7 +53,7 @@ struct ClassSummary {
 template <class T>
 DSTL_DEVICE ClassSummary find_class_factors(const Call<T>& call) {
   double counted = 0, labelled = 0;
-  for (Index c = threadIdx.x; c < call.batch.classes; c += kThreads) {
+  for (Index c = threadIdx.x; c < call.batch.classes(); c += kThreads) {
     const ClassTally tally = call.tally[c];
     const bool counts = tally.counts(call.weighting);
     call.class_factor[kSource][c] = counts ? 1.0 / tally.source_rows : 0;
@@ -62,7 +63,7 @@ DSTL_DEVICE ClassSummary find_class_factors(const Call<T>& call) {
   }
   counted = block_sum(counted);
   labelled = block_sum(labelled);
-  return {class_divisor(call.weighting, Index(counted), call.batch.classes),
+  return {class_divisor(call.weighting, Index(counted), call.batch.classes()),
           labelled == call.batch.rows[kSource] && !call.control->bad_probabilities};
 }
 

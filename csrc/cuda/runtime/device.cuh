@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/kernels.h"
 #include "cuda/entry_points.h"
 
 #define DSTL_DEVICE __device__ __forceinline__
@@ -90,9 +91,7 @@ DSTL_DEVICE T read(const void* values, DType dtype, Index index) {
 
 // The `Math` of common/kernels.h.
 template <class T>
-struct ThreadMath {
-  static constexpr bool kPrefersSquaring = false;
-
+struct ThreadMath : ScalarMath<T> {
   // In float32 this is one instruction. The library's exp2f adds several for subnormal results.
   static DSTL_SHARED T exp2(T x) {
 #if defined(__CUDA_ARCH__)

@@ -45,8 +45,7 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     hiddens, _, *tape = output
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*tape)
-    present = saveable([x for x in tensors if x is not None])
-    ctx.save_for_backward(*present, *[None] * (_TENSORS - len(present)), hiddens, *tape)
+    ctx.save_for_backward(*saveable(tensors), hiddens, *tape)
 
 
 def _backward(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backends import constants
-from ...backends.interface import Backend, Classes, Features, Kernel, Problem
+from ...backends.interface import NO_OPERANDS, Backend, Features, Kernel, Operands, Problem
 from ...backends.reference import losses as reference
 from ...backends.selection import select
 from ...backends.torch_compat import (
@@ -17,9 +17,10 @@ from ...backends.torch_compat import (
     multiply_each,
     under_jit_trace,
 )
-from ..inputs import check_rows
-from ..plan import empty_results, evaluate
-from ..problem import geometric_scales
+from ..inputs import PerRow, check_rows
+from ..operands import attach_bandwidths, needs_derivative, weight_matrix
+from ..plan import empty_results, evaluate, is_radial
+from ..problem import Setting, geometric_scales
 from .routing import Gradients, Routes, call, define_operator, reference_backward, saveable
 
 if TYPE_CHECKING:
@@ -32,18 +33,51 @@ _ESTIMATORS = [
     (constants.BY_DOMAIN, constants.RING_PAIRS),
     (constants.BY_PREDICTED_CLASS, constants.ALL_PAIRS),
     (constants.BY_ANY_CLASS, constants.ALL_PAIRS),
+    (constants.BY_ROW, constants.ALL_PAIRS),
+    (constants.BY_ROW, constants.DISTINCT_PAIRS),
 ]
 
 
 def discrepancy(
-    problem: Problem, features: Features, classes: Classes, group: "ProcessGroup | None"
+    setting: Setting, features: Features, per_row: PerRow, group: "ProcessGroup | None"
 ) -> Tensor:
+    (problem, bandwidths), team = setting, None
     if group is not None:
         from ..distributed import gather  # only here, because it loads torch._dynamo
 
-        features, classes = gather(problem, features, classes, group)
+        features, per_row, team = gather(problem, features, per_row, group)
     check_rows(problem, features)  # after gathering, since one rank's shard may be empty
-    loss: Tensor = call(_ROUTES, (*features, *classes), problem, classes, *features)
+    if bandwidths or problem.weighting == constants.BY_ROW or problem.pairs == constants.RING_PAIRS:
+        return _with_operands(setting, features, per_row, team)
+    return _call(problem, Operands(*per_row) if per_row else NO_OPERANDS, features, team)
+
+
+def _with_operands(
+    setting: Setting, features: Features, per_row: PerRow, team: Backend | None
+) -> Tensor:
+    problem, bandwidths = setting
+    if problem.coral_weight and any([needs_derivative(x) for x in bandwidths if x is not None]):  # noqa: C419
+        # A bandwidth gets its gradient through the features, and must get none from CORAL.
+        coral = _call(problem._replace(kernels=()), NO_OPERANDS, features, None)
+        mmd = problem._replace(coral_weight=0.0), bandwidths
+        return coral + _with_operands(mmd, features, per_row, team)
+    by_row = problem.weighting == constants.BY_ROW
+    operands = (
+        Operands(weights=weight_matrix(problem.pairs, *per_row)) if by_row else Operands(*per_row)
+    )
+    if bandwidths:
+        features, values = attach_bandwidths(features, bandwidths)
+        operands = operands._replace(bandwidths=values)
+    # The kernels give weights no gradient, and take a ring's pairs only from their differences.
+    is_learned = operands.weights is not None and operands.weights.requires_grad
+    if is_learned or (problem.pairs == constants.RING_PAIRS and not is_radial(problem)):
+        return reference.discrepancy(problem, features, operands)
+    return _call(problem, operands, features, team)
+
+
+def _call(problem: Problem, operands: Operands, features: Features, team: Backend | None) -> Tensor:
+    tensors = [*features, *[x for x in operands if x is not None]]
+    loss: Tensor = call(_ROUTES, tensors, problem, operands, *features, backend=team)
     return loss
 
 
@@ -55,17 +89,23 @@ def tell_other_ranks(group: "ProcessGroup | None") -> None:
         reject(group)
 
 
-def _split(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Features, Classes]:
-    count = 2 * max(1, len(problem.kernels))
-    return inputs[:count], tuple(inputs[count:])
+def _save(
+    ctx: Any, problem: Problem, features: Features, operands: Operands, *more: Tensor
+) -> None:
+    ctx.problem, ctx.layers = problem, len(features)
+    ctx.save_for_backward(*saveable((*features, *operands)), *more)
+
+
+def _saved(ctx: Any) -> tuple[Features, Operands, Sequence[Tensor]]:
+    saved, end = ctx.saved_tensors, ctx.layers + len(NO_OPERANDS)
+    return saved[: ctx.layers], Operands(*saved[ctx.layers : end]), saved[end:]
 
 
 def _differentiable_backward(
-    problem: Problem, inputs: Sequence[Tensor], upstream: Tensor
+    problem: Problem, features: Features, operands: Operands, upstream: Tensor
 ) -> Gradients:
-    features, classes = _split(problem, inputs)
     return reference_backward(
-        lambda *views: [reference.discrepancy(problem, views, classes)], features, [upstream]
+        lambda *views: [reference.discrepancy(problem, views, operands)], features, [upstream]
     )
 
 
@@ -74,12 +114,11 @@ class _Discrepancy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, problem: Problem, classes: Classes, *features: Tensor
+        ctx: Any, backend: Backend, problem: Problem, operands: Operands, *features: Tensor
     ) -> Tensor:
-        value, *ctx.gradients = evaluate(backend, problem, features, classes, True)
-        ctx.problem = problem
+        value, *ctx.gradients = evaluate(backend, problem, features, operands, True)
         # Only a second derivative reads these, so the caller may go on to change them in place.
-        ctx.save_for_backward(*saveable(features + classes))
+        _save(ctx, problem, features, operands)
         return value
 
     @staticmethod
@@ -91,7 +130,7 @@ class _Discrepancy(torch.autograd.Function):
                 None,
                 None,
                 None,
-                *_differentiable_backward(ctx.problem, ctx.saved_tensors, upstream),
+                *_differentiable_backward(ctx.problem, *_saved(ctx)[:2], upstream),
             )
         if graph_is_kept() or type(upstream) is not Tensor or is_batched(upstream):
             return None, None, None, *[gradient * upstream for gradient in gradients]
@@ -102,12 +141,13 @@ class _Discrepancy(torch.autograd.Function):
 
 
 def _call_operator(
-    with_gradient: bool, problem: Problem, classes: Classes, *features: Tensor
+    with_gradient: bool, problem: Problem, operands: Operands, *features: Tensor
 ) -> list[Tensor]:
     kernels = problem.kernels
     results: list[Tensor] = torch.ops.dstl_ops.discrepancy.default(
         list(features),
-        *(classes or (None, None)),
+        operands.labels,
+        operands.probabilities,
         _ESTIMATORS.index((problem.weighting, problem.pairs)),
         [],
         [len(kernel.weights) for kernel in kernels],
@@ -118,61 +158,60 @@ def _call_operator(
         problem.coral_weight,
         # torch.jit.trace checks its graph against one traced under no_grad.
         with_gradient and (torch.compiler.is_compiling() or not under_jit_trace()),
-        [kernel.family for kernel in kernels],
         [scale for kernel in kernels for scale in kernel.scales],
+        [float(x) for k in kernels for x in (k.family, k.power, k.offset, k.expects_probabilities)],
+        operands.weights,
+        operands.bandwidths,
     )
     return results
 
 
 _ROUTES = Routes(
-    lambda problem, classes, *features: reference.discrepancy(problem, features, classes),
+    lambda problem, operands, *features: reference.discrepancy(problem, features, operands),
     lambda *arguments: _call_operator(*arguments)[0],
     bare_apply(_Discrepancy),
-    lambda backend, problem, classes, *x: evaluate(backend, problem, x, classes, False)[0],
+    lambda backend, problem, operands, *x: evaluate(backend, problem, x, operands, False)[0],
 )
 
 
-def _parse(arguments: Sequence[Any]) -> tuple[Problem, Features, Classes, bool]:
+def _parse(arguments: Sequence[Any]) -> tuple[Problem, Features, Operands, bool]:
     """What `_call_operator` was given, from what it passed on."""
     features, labels, probabilities, estimator, multipliers, counts, weights = arguments[:7]
     bandwidths, live, mmd_weight, coral_weight, with_gradient = arguments[7:12]
-    if multipliers:  # a program of format version 1, whose kernels are all geometric Gaussians
-        families = [constants.GAUSSIAN] * len(counts)
-        scales = [
-            x for pair in zip(multipliers, counts, strict=True) for x in geometric_scales(*pair)
-        ]
-    elif counts:
-        families, scales = arguments[12:14]
+    # Torch leaves out the last arguments if they have their defaults.
+    scales, shapes, row_weights, tensor_bandwidths = (*arguments[12:], None, None, None, None)[:4]
     kernels, end = [], 0
     for i, count in enumerate(counts):
         own, end = slice(end, end + count), end + count
-        components = tuple(scales[own]), tuple(weights[own])
-        kernels.append(Kernel(families[i], *components, bandwidths[i], bool(live[i])))
+        common = tuple(weights[own]), bandwidths[i], bool(live[i])
+        if multipliers:  # a program of format version 1, which knew only geometric Gaussians
+            kernel = Kernel(constants.GAUSSIAN, geometric_scales(multipliers[i], count), *common)
+        else:
+            family, power, offset, expects = shapes[4 * i : 4 * i + 4]
+            kernel = Kernel(int(family), tuple(scales[own]), *common, power, offset, bool(expects))
+        kernels.append(kernel)
     weighting, pairs = _ESTIMATORS[estimator]
     problem = Problem(weighting, pairs, tuple(kernels), mmd_weight, coral_weight)
-    return problem, features, () if labels is None else (labels, probabilities), with_gradient
+    operands = Operands(labels, probabilities, row_weights, tensor_bandwidths)
+    return problem, features, operands, with_gradient
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    problem, features, classes, _ = _parse(inputs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.problem, ctx.input_count = problem, len(features) + len(classes)
-    ctx.save_for_backward(*saveable((*features, *classes)), *output[1:])
+    _save(ctx, *_parse(inputs)[:3], *output[1:])
 
 
 def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
     # Torch matches these to the structure of the inputs, where an empty list needs an empty list.
     others: list[Any] = [[] if wanted == [] else None for wanted in ctx.needs_input_grad[1:]]
-    upstream, saved = upstreams[0], ctx.saved_tensors
-    inputs, gradients = saved[: ctx.input_count], saved[ctx.input_count :]
-    features, classes = _split(ctx.problem, inputs)
+    upstream, (features, operands, gradients) = upstreams[0], _saved(ctx)
     if upstream is None:
         return [None] * len(features), *others
     if torch.is_grad_enabled():
-        return list(_differentiable_backward(ctx.problem, inputs, upstream)), *others
+        return list(_differentiable_backward(ctx.problem, features, operands, upstream)), *others
     if not gradients:  # the graph was traced on tensors that needed none
-        gradients = _call_operator(True, ctx.problem, classes, *features)[1:]
+        gradients = _call_operator(True, ctx.problem, operands, *features)[1:]
     if not is_batched(upstream):
         upstream = torch.ops.dstl_ops.depend_on.default(upstream, features)
     return [gradient * upstream for gradient in gradients], *others
@@ -181,8 +220,8 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
 define_operator(
     "discrepancy(Tensor[] features, Tensor? labels, Tensor? probabilities, int estimator,"
     " float[] multipliers, int[] counts, float[] weights, float[] fixed_bandwidths, int[] live,"
-    " float mmd_weight, float coral_weight, bool with_gradient, int[]? families=None,"
-    " float[]? scales=None) -> Tensor[]",
+    " float mmd_weight, float coral_weight, bool with_gradient, float[]? scales=None,"
+    " float[]? shapes=None, Tensor? row_weights=None, Tensor? bandwidths=None) -> Tensor[]",
     lambda *arguments: evaluate(select(arguments[0][0].device), *_parse(arguments)),
     lambda *arguments: empty_results([x.contiguous() for x in arguments[0]], arguments[11]),
 )

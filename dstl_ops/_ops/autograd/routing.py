@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...backends import torch_compat
+from ...backends.interface import Backend
 from ...backends.reference import REFERENCE
 from ...backends.selection import select
 
@@ -31,15 +32,17 @@ class Routes(NamedTuple):
     without_gradient: Callable[..., Any]  # the back end
 
 
-def call(routes: Routes, tensors: Sequence[Tensor], *arguments: Any) -> Any:
-    """Runs an op on `arguments`, among which are these `tensors`."""
+def call(
+    routes: Routes, tensors: Sequence[Tensor], *arguments: Any, backend: Backend | None = None
+) -> Any:
+    """Runs an op on `arguments`, which hold these `tensors`. `backend` overrides the usual one."""
     if torch_compat.under_function_transform() or torch_compat.under_forward_ad():
         return routes.reference(*arguments)
     if needs_operator(tensors):
         if torch.onnx.is_in_onnx_export():
             return routes.reference(*arguments)
         return routes.operator(needs_gradient(tensors), *arguments)
-    backend = select(tensors[0].device)
+    backend = backend or select(tensors[0].device)
     if backend is REFERENCE:
         return routes.reference(*arguments)
     if needs_gradient(tensors):
@@ -92,11 +95,11 @@ def reference_backward(
     return tuple(map(dict(zip(views, found, strict=True)).get, range(len(inputs))))
 
 
-def saveable(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def saveable(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """Autograd refuses to save what was made in inference mode, such as a teacher's output."""
     for x in tensors:
-        if x.is_inference():
-            return [x if x.requires_grad else x.clone() for x in tensors]
+        if x is not None and x.is_inference():
+            return [x if x is None or x.requires_grad else x.clone() for x in tensors]
     return tensors
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, float32, float64
 
 from ..constants import FLOAT64
 from ..convlstm import ConvLstmArgs, ConvLstmResults
-from ..interface import DTYPE_CODES, Classes, Features, Plan, Problem, reject_classes
+from ..interface import DTYPE_CODES, Features, Operands, Plan, Problem, reject_values
 from .extension import (
     NativeBackend,
     addresses,
@@ -44,17 +44,17 @@ class CpuBackend(NativeBackend):
         problem: Problem,
         plan: Plan,
         features: Features,
-        classes: Classes,
+        operands: Operands,
         results: list[Tensor],
     ) -> None:
         dtype = float64 if plan.precision == FLOAT64 else float32
         features = [x if x.dtype is dtype else x.to(dtype) for x in features]
-        if classes and classes[1].dtype is not dtype:
-            classes = classes[0], classes[1].to(dtype)
+        if operands.probabilities is not None:
+            operands = operands._replace(probabilities=operands.probabilities.to(dtype))
         found = [x.double() for x in results] if plan.is_retry else results
-        batch = batch_tuple(features, classes, found)
+        batch = batch_tuple(features, operands, found)
         if not self.kernels.discrepancy(problem, plan_tuple(plan), batch, torch.get_num_threads()):
-            reject_classes(*classes)
+            reject_values(problem, features, operands)
         if plan.is_retry:
             for result, wide in zip(results, found, strict=True):
                 result.copy_(wide)
@@ -113,7 +113,7 @@ class CpuBackend(NativeBackend):
         *values, gates, cells = addresses((*layer[:7], *results))
         code = DTYPE_CODES[layer.input.dtype]
         arguments = sizes, code, values, addresses(gradients), gates, cells
-        self.kernels.sequence(arguments, torch.get_num_threads())
+        self.kernels.layer(arguments, torch.get_num_threads())
 
 
 def _leaves_threads_idle(layer: ConvLstmArgs) -> bool:

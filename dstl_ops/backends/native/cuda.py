@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface import Classes, Features, Plan, Problem, UnavailableError
+from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
 from .extension import NativeBackend, batch_tuple, import_extension, plan_tuple
 
@@ -52,10 +52,10 @@ class CudaBackend(NativeBackend):
         problem: Problem,
         plan: Plan,
         features: Features,
-        classes: Classes,
+        operands: Operands,
         results: list[Tensor],
     ) -> None:
-        batch = batch_tuple(features, classes, results)
+        batch = batch_tuple(features, operands, results)
         self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch)
 
     def launch_step(self, step: tuple[Any, ...]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, empty_like
 
-from ..interface import DTYPE_CODES, Backend, Classes, Features, Plan, UnavailableError
+from ..interface import DTYPE_CODES, Backend, Features, Operands, Plan, UnavailableError
 
 
 def import_extension(name: str, remedy: str) -> ModuleType:
@@ -24,12 +24,13 @@ def import_extension(name: str, remedy: str) -> ModuleType:
         raise UnavailableError(f"the extension does not load ({error}): {remedy}") from None
 
 
-def plan_tuple(plan: Plan) -> tuple[int, int, int, bool]:
-    algorithm, precision, cancelled, is_retry = plan
-    return algorithm, precision, 0 if cancelled is None else cancelled.data_ptr(), is_retry
+def plan_tuple(plan: Plan) -> tuple[int, ...]:
+    algorithm, precision, cancelled, is_retry, rank, ranks = plan
+    flag = 0 if cancelled is None else cancelled.data_ptr()
+    return algorithm, precision, flag, is_retry, rank, ranks
 
 
-def batch_tuple(features: Features, classes: Classes, results: list[Tensor]) -> tuple[Any, ...]:
+def batch_tuple(features: Features, operands: Operands, results: list[Tensor]) -> tuple[Any, ...]:
     layers = []
     for i in range(0, len(features), 2):
         source, target = features[i], features[i + 1]
@@ -38,11 +39,15 @@ def batch_tuple(features: Features, classes: Classes, results: list[Tensor]) -> 
             source_out, target_out = results[i + 1].data_ptr(), results[i + 2].data_ptr()
         (rows, width), code = source.shape, DTYPE_CODES[source.dtype]
         layers.append((source.data_ptr(), target.data_ptr(), source_out, target_out, width, code))
-    class_inputs = (0, 0, 0, 0)
-    if classes:
-        labels, probs = classes
-        class_inputs = labels.data_ptr(), probs.data_ptr(), probs.shape[1], DTYPE_CODES[probs.dtype]
-    return rows, target.shape[0], layers, class_inputs, results[0].data_ptr()
+    labels, probabilities, weights, bandwidths = operands
+    of_weights = (0, 0, 0, 0, 0)
+    if labels is not None and probabilities is not None:
+        columns, code = probabilities.shape[1], DTYPE_CODES[probabilities.dtype]
+        of_weights = labels.data_ptr(), probabilities.data_ptr(), 0, columns, code
+    elif weights is not None:
+        of_weights = 0, 0, weights.data_ptr(), weights.shape[1], 0
+    of_bandwidths = 0 if bandwidths is None else bandwidths.data_ptr()
+    return rows, target.shape[0], layers, of_weights, of_bandwidths, results[0].data_ptr()
 
 
 def addresses(tensors: Sequence[Tensor | None]) -> list[int]:

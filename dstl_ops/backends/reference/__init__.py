@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Classes, Features, Plan, Problem
+from ..interface import Backend, Features, Operands, Plan, Problem, widest_dtype
 from ..torch_compat import autograd_in_operator
 from . import convlstm, losses
 
@@ -24,7 +24,7 @@ class ReferenceBackend(Backend):
         problem: Problem,
         plan: Plan,
         features: Features,
-        classes: Classes,
+        operands: Operands,
         results: list[Tensor],
     ) -> None:
         if plan.cancelled is not None:
@@ -33,12 +33,25 @@ class ReferenceBackend(Backend):
             return
 
         def loss(*features: Tensor) -> list[Tensor]:
-            return [losses.discrepancy(problem, features, classes)]
+            return [losses.discrepancy(problem, features, operands)]
 
         features, one = [x.to(results[0].dtype) for x in features], torch.ones_like(results[0])
         found = _differentiate(loss, features, [one]) if len(results) > 1 else loss(*features)
         for result, value in zip(results, found, strict=True):
             result.copy_(value)
+
+    def sum_columns(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    ) -> Tensor:
+        features = [x.to(widest_dtype(x.device)) for x in features]
+        kernel, members = losses.joint_kernel(problem, features, operands), members.to(features[0])
+        shift, sums = kernel(slice(0, 1), slice(1, 2)), members.new_zeros(2, members.shape[1])
+        for rows in losses.row_blocks(features)[plan.rank :: plan.ranks]:
+            block = kernel((rows, None), slice(None)) - shift
+            block.diagonal(rows.start).zero_()
+            sums[0] += (members[rows] * (block @ members)).sum(0)
+            sums[1] += block.sum(1) @ members[rows]
+        return sums
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = convlstm.step(gates, cell, weight)

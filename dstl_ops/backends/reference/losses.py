@@ -6,76 +6,84 @@ linear.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from ..constants import (
-    ALL_PAIRS,
-    BY_PREDICTED_CLASS,
-    DISTINCT_PAIRS,
-    GAUSSIAN,
-    PROBABILITY_TOLERANCE,
-    RING_PAIRS,
+from .. import constants
+from ..constants import ALL_PAIRS, BY_PREDICTED_CLASS, DISTINCT_PAIRS, RING_PAIRS
+from ..interface import (
+    Features,
+    Kernel,
+    Operands,
+    Problem,
+    accumulation_dtype,
+    reject_values,
+    widest_dtype,
 )
-from ..interface import Classes, Features, Kernel, Problem, accumulation_dtype, reject_classes
+from ..median import median_blocks
 from ..torch_compat import under_function_transform
 
-# Each family's f, as a function of squared distance over bandwidth.
-FAMILIES: dict[int, Callable[[Tensor], Tensor]] = {GAUSSIAN: lambda u: torch.exp(-u)}
+
+def _root(u: Tensor) -> Tensor:
+    """√u, with the derivative 0 at 0."""
+    return torch.where(u > 0, u, 1).sqrt() * (u > 0)
+
+
+# Each radial family's f, from squared distance over bandwidth and from the kernel's power.
+FAMILIES: dict[int, Callable[[Tensor, float], Tensor]] = {
+    constants.GAUSSIAN: lambda u, _: torch.exp(-u),
+    constants.LAPLACE: lambda u, _: torch.exp(-_root(u)),
+    constants.RATIONAL_QUADRATIC: lambda u, alpha: torch.exp(-alpha * torch.log1p(u / alpha)),
+    constants.ENERGY: lambda u, _: -_root(u),
+}
 
 BLOCK_ELEMENTS = 1 << 22
 
 Rows = slice | Tensor | tuple[slice, None]
+KernelMatrix = Callable[[Rows, Rows], Tensor]  # gives K at these rows and columns
 
 
-def discrepancy(problem: Problem, features: Features, classes: Classes) -> Tensor:
+def discrepancy(problem: Problem, features: Features, operands: Operands) -> Tensor:
     result_dtype = accumulation_dtype(features[0].dtype)
-    dtype = _working_dtype(features[0].device)
+    dtype = widest_dtype(features[0].device)
     with torch.autocast(features[0].device.type, enabled=False):
         # Multiplying by NaN spoils the loss and every gradient.
-        one_or_nan = torch.where(_is_usable(features, classes), 1.0, math.nan)
+        one_or_nan = torch.where(_is_usable(problem, features, operands), 1.0, math.nan)
         features = [x.to(dtype) * one_or_nan for x in features]
-        value = problem.mmd_weight * mmd(problem, features, classes) if problem.kernels else 0
+        value = problem.mmd_weight * mmd(problem, features, operands) if problem.kernels else 0
         if problem.coral_weight or not problem.kernels:
             value = value + problem.coral_weight * coral(*features)
         assert isinstance(value, Tensor)
         return value.to(result_dtype)
 
 
-def _working_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def mmd(problem: Problem, features: Features, classes: Classes) -> Tensor:
+def mmd(problem: Problem, features: Features, operands: Operands) -> Tensor:
     """Σ_ij (WWᵀ)_ij K_ij over the stack [source; target], K being the product over the layers."""
     n, m = len(features[0]), len(features[1])
-    layers = [
-        _kernel(torch.cat([features[2 * layer], features[2 * layer + 1]]), spec)
-        for layer, spec in enumerate(problem.kernels)
-    ]
-    origin = math.prod([sum(spec.weights) for spec in problem.kernels])
-
-    def kernel(i: Rows, j: Rows) -> Tensor:
-        # Pair weights sum to 0, so taking K(0) away changes nothing but to drop the diagonal.
-        return torch.stack([layer(i, j) for layer in layers]).prod(0) - origin
-
+    kernel, rows = (
+        joint_kernel(problem, features, operands),
+        torch.arange(n + m, device=features[0].device),
+    )
     if problem.pairs == RING_PAIRS:
-        i = torch.arange(n, device=features[0].device)
-        j = (i + 1) % n
+        i, j = rows[:n], rows[:n].roll(-1)
         return (kernel(i, j) + kernel(n + i, n + j) - kernel(i, n + j) - kernel(j, n + i)).mean()
 
-    weights = pair_weights(problem, features[0], m, classes)
+    weights = pair_weights(problem, features[0], m, operands)
+    # Pair weights sum to 0, so a constant may be taken from K. Equal rows then give exactly 0.
+    shift = kernel(rows[:1], rows[1:2]).detach()
 
     def block(rows: slice) -> Tensor:
         # Pairs above the diagonal count twice. Each block is then smaller than the last and fits
         # into its freed memory, where blocks of one size would each leave a hole in the heap.
         rest = slice(rows.start, None)
-        return 2 * (weights[rows] @ weights[rest].T * kernel((rows, None), rest)).triu(1).sum()
+        terms = weights[rows] @ weights[rest].T * (kernel((rows, None), rest) - shift)
+        return 2 * terms.triu(1).sum() + (
+            terms.diagonal().sum() if problem.pairs == ALL_PAIRS else 0
+        )
 
-    step = max(1, BLOCK_ELEMENTS // ((n + m) * sum(x.shape[1] for x in features[::2])))
-    blocks = [slice(first, first + step) for first in range(0, n + m, step)]
+    blocks = row_blocks(features)
     evaluate: Callable[[slice], Tensor] = block
     # Function transforms do not allow checkpoints.
     if len(blocks) > 1 and not under_function_transform():
@@ -83,49 +91,86 @@ def mmd(problem: Problem, features: Features, classes: Classes) -> Tensor:
 
         evaluate = partial(checkpoint, block, use_reentrant=False)
     total = weights.new_zeros(())
-    for rows in blocks:
-        total = total + evaluate(rows)
-    return _not_below_zero(total) if problem.pairs == ALL_PAIRS else total
+    for each in blocks:
+        total = total + evaluate(each)
+    # A product with the energy kernel is not positive definite, nor need a polynomial be.
+    is_a_norm = problem.pairs == ALL_PAIRS and all(
+        len(problem.kernels) == 1 if spec.family == constants.ENERGY else spec.offset >= 0
+        for spec in problem.kernels
+    )
+    return _not_below_zero(total) if is_a_norm else total
 
 
-def _kernel(stack: Tensor, spec: Kernel) -> Callable[[Rows, Rows], Tensor]:
-    """One layer's kernel, as a function of the indices i and j."""
+def row_blocks(features: Features) -> list[slice]:
+    rows = len(features[0]) + len(features[1])
+    step = max(1, BLOCK_ELEMENTS // (rows * sum(x.shape[1] for x in features[::2])))
+    return [slice(first, first + step) for first in range(0, rows, step)]
+
+
+def joint_kernel(problem: Problem, features: Features, operands: Operands) -> KernelMatrix:
+    layers = [
+        _kernel(*features[2 * i : 2 * i + 2], spec=spec, given=operands.bandwidths, layer=i)
+        for i, spec in enumerate(problem.kernels)
+    ]
+    return lambda i, j: reduce(torch.mul, [layer(i, j) for layer in layers])
+
+
+def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) -> KernelMatrix:
+    stack = torch.cat(domains)
+    if spec.family == constants.POLYNOMIAL:
+        return lambda i, j: (
+            ((stack[i] * stack[j]).sum(-1) / spec.bandwidth + spec.offset) ** int(spec.power)
+        )
+
     # A power of two rounds nothing, and keeps the squares of tiny or huge features in range.
     spread = (stack - stack[0]).detach().abs().amax()
     unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
     z = stack / unit
-    if spec.bandwidth:
-        bandwidth = (spec.bandwidth / unit / unit).clamp(min=1e-36)
+    mean = 2 * _centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
+    mean = torch.where(spread > 0, mean if spec.live else mean.detach(), 1)
+    if spec.bandwidth == constants.MEDIAN_BANDWIDTH:
+        blocks = median_blocks(z[:1], z[1:])
+        later = [
+            (blocks[:, i + 1 :] - blocks[:, i, None]).square().sum(2)
+            for i in range(blocks.shape[1])
+        ]
+        fixed = torch.cat(later, 1).median()
+    elif spec.bandwidth == constants.TENSOR_BANDWIDTH and given is not None:
+        fixed = given[layer] / unit / unit
     else:
-        bandwidth = 2 * _centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
-        bandwidth = torch.where(spread > 0, bandwidth if spec.live else bandwidth.detach(), 1)
+        fixed = spec.bandwidth / unit / unit
+    bandwidth = torch.where(fixed > 0, fixed.clamp(min=1e-36), mean)
+    factor = bandwidth.sqrt() * unit if spec.family == constants.ENERGY else 1
 
     def kernel(i: Rows, j: Rows) -> Tensor:
         distance = (z[i] - z[j]).square().sum(-1) / bandwidth
         terms = [
-            weight * FAMILIES[spec.family](distance / scale)
+            weight * FAMILIES[spec.family](distance / scale, spec.power)
             for scale, weight in zip(spec.scales, spec.weights, strict=True)
         ]
-        return sum(terms[1:], terms[0])
+        return factor * sum(terms[1:], terms[0])
 
     return kernel
 
 
-def pair_weights(problem: Problem, source: Tensor, m: int, classes: Classes) -> Tensor:
+def pair_weights(problem: Problem, source: Tensor, m: int, operands: Operands) -> Tensor:
     """W, of n + m rows, in the dtype and on the device of `source`."""
+    if operands.weights is not None:
+        return operands.weights.to(source.dtype)
     n = len(source)
-    if not classes:
+    if operands.labels is None or operands.probabilities is None:
         in_source = (torch.arange(n + m, device=source.device) < n).to(source.dtype)[:, None]
         columns = [in_source / n - (1 - in_source) / m]
         if problem.pairs == DISTINCT_PAIRS:  # lifts 1/n² to 1/(n(n − 1)) within each domain
             columns += [in_source / (n * (n - 1) ** 0.5), (1 - in_source) / (m * (m - 1) ** 0.5)]
         return torch.cat(columns, 1)
 
-    labels, probabilities = classes[0], classes[1].detach().to(source.dtype)
+    labels, probabilities = operands.labels, operands.probabilities.detach().to(source.dtype)
     every_class = torch.arange(probabilities.shape[1], device=source.device)
     one_hot = (labels[:, None] == every_class).to(source.dtype)
     if problem.weighting == BY_PREDICTED_CLASS:
-        predicted = (probabilities.argmax(1, keepdim=True) == every_class).any(0)
+        is_likeliest = probabilities.argmax(1, keepdim=True) == every_class
+        predicted = (is_likeliest & (probabilities > 0)).any(0)
         counts = one_hot.any(0) & predicted
         divisor = counts.sum().to(source.dtype)
     else:
@@ -155,22 +200,28 @@ def _not_below_zero(value: Tensor) -> Tensor:
     return value - value.detach().clamp(max=0)
 
 
-def _is_usable(features: Features, classes: Classes) -> Tensor:
+def _is_usable(problem: Problem, features: Features, operands: Operands) -> Tensor:
     """Whether the values allow a loss. Bad classes raise instead, where looking costs no sync."""
-    finite = torch.stack([x.isfinite().all() for x in (*features, *classes)]).all()
-    if not classes:
+    tensors = [x for x in (*features, *operands) if x is not None]
+    finite = torch.stack([x.isfinite().all() for x in tensors]).all()
+    checks = [
+        _are_probabilities(torch.cat(list(features[2 * i : 2 * i + 2])))
+        for i, spec in enumerate(problem.kernels)
+        if spec.expects_probabilities
+    ]
+    if (labels := operands.labels) is not None and operands.probabilities is not None:
+        are_classes = (labels >= 0) & (labels < operands.probabilities.shape[1])
+        checks += are_classes.all(), _are_probabilities(operands.probabilities)
+    if not checks:
         return finite
-    valid = _classes_are_valid(*classes)
-    can_look = valid.is_cpu and not under_function_transform()
+    valid = torch.stack(checks).all()
+    can_look = valid.is_cpu and not (under_function_transform() or torch.compiler.is_compiling())
     if can_look and finite and not valid:
-        reject_classes(*classes)
+        reject_values(problem, features, operands)
     return finite & valid
 
 
-def _classes_are_valid(labels: Tensor, probabilities: Tensor) -> Tensor:
-    sums = probabilities.sum(1, dtype=_working_dtype(labels.device))
-    return (
-        ((labels >= 0) & (labels < probabilities.shape[1])).all()
-        & (probabilities >= 0).all()
-        & ((sums - 1).abs() <= PROBABILITY_TOLERANCE).all()
-    )
+def _are_probabilities(rows: Tensor) -> Tensor:
+    sums = rows.sum(1, dtype=widest_dtype(rows.device))
+    is_whole = (sums - 1).abs() <= constants.PROBABILITY_TOLERANCE
+    return (rows >= 0).all() & (is_whole | (sums == 0)).all()

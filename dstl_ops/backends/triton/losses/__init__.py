@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, float32, float64
 
 from ...constants import ALL_PAIRS, COVARIANCES, DIFFERENCES, FLOAT64, GAUSSIAN
-from ...interface import Classes, Features, Kernel, Plan, Problem
+from ...interface import Features, Kernel, Operands, Plan, Problem
 from ..language import HAS_FLOAT64_DOT, SLAB, block_for, ceil_div, round_up, to_bits
 from .bandwidth import MAX_PROGRAMS, radial_part
 from .calibration import CANCELLED, COMPONENTS, SUMS, finish_loss
@@ -73,7 +73,7 @@ class Pass:
         problem: Problem,
         plan: Plan,
         features: Features,
-        classes: Classes,
+        operands: Operands,
         results: list[Tensor],
     ) -> None:
         self.problem, self.plan, self.value = problem, plan, results[0]
@@ -84,6 +84,7 @@ class Pass:
         # In float64 the registers hold a smaller tile.
         self.tile = TILE if self.dtype is float32 else TILE // 2 if HAS_FLOAT64_DOT else SLAB.value
         self.tiles = ceil_div(self.n + self.m, self.tile)
+        classes = () if operands.labels is None else operands[:2]
         self.class_count = classes[1].shape[1] if classes else 0
         self.classes: tuple[Tensor | None, ...] = (None, None, None)
         if classes:

@@ -1,0 +1,68 @@
+"""From the users' row weights and tensor bandwidths to the back ends' `Operands`.
+
+This is plain PyTorch above the operator, so it is traced, and never makes the host wait for a GPU.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..backends.constants import DISTINCT_PAIRS
+from ..backends.interface import Features, accumulation_dtype, can_raise_on, widest_dtype
+from ..backends.torch_compat import under_forward_ad, under_function_transform
+
+
+def weight_matrix(pairs: int, source_weights: Tensor, target_weights: Tensor) -> Tensor:
+    """W for weighted rows: as in csrc/common/weights.h, with each row's weight in place of 1/n."""
+    blocks, is_valid = [], []
+    for domain, given in enumerate((source_weights, target_weights)):
+        given = given.to(widest_dtype(given.device))
+        weights = given / given.sum()
+        squares = weights.square().sum()
+        columns = [-weights if domain else weights]
+        is_valid.append((given >= 0).all() & (squares < (1 if pairs == DISTINCT_PAIRS else 2)))
+        if pairs == DISTINCT_PAIRS:
+            # Without the diagonal, a domain's pairs weigh 1 − squares in all. This lifts that to 1.
+            lift = weights * (squares / (1 - squares)).sqrt()
+            columns += [lift * (1 - domain), lift * domain]
+        if can_raise_on(given) and given.isfinite().all() and not is_valid[-1]:
+            least = "two" if pairs == DISTINCT_PAIRS else "one"
+            raise ValueError(
+                f"{('source', 'target')[domain]}_weights must be 0 or more, with at least {least} "
+                f"above 0, but {int((given > 0).sum())} are, and the least is {given.min():.4g}"
+            )
+        blocks.append(torch.stack(columns, 1))
+    return torch.cat(blocks) * torch.where(is_valid[0] & is_valid[1], 1.0, math.nan)
+
+
+def needs_derivative(x: Tensor) -> bool:
+    return (
+        (x.requires_grad and torch.is_grad_enabled())
+        or under_function_transform()
+        or under_forward_ad()
+    )
+
+
+def attach_bandwidths(
+    features: Features, bandwidths: Sequence[Tensor | None]
+) -> tuple[Features, Tensor]:
+    """The layers' bandwidths as one tensor, and features that carry any gradient back to them.
+
+    A kernel sees only distance / bandwidth, so widening the bandwidth is the same as shrinking the
+    features. They are scaled by a factor that is exactly 1 but has that derivative.
+    """
+    device, features, values = features[0].device, list(features), []
+    for layer, given in enumerate(bandwidths):
+        if given is None:
+            values.append(torch.zeros((), dtype=widest_dtype(device), device=device))
+            continue
+        wide = given.to(device, widest_dtype(device), non_blocking=given.is_cpu)
+        values.append(torch.where(wide > 0, wide, math.nan).detach())
+        if needs_derivative(given):
+            excess = (values[-1] / wide).sqrt() - 1
+            own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
+            centre = own[0].detach().mean(0)  # any point serves, and a near one does not cancel
+            features[2 * layer : 2 * layer + 2] = [x + (x - centre) * excess for x in own]
+    return features, torch.stack(values)
