@@ -115,6 +115,17 @@ DSTL_SHARED V coral_term(const KernelConstants<T>& constants, V z_dot_z, const C
   return weight * dot * constants.coral_slope;
 }
 
+// CORAL as a sum over pairs: ‖AᵀA − BᵀB‖² = Σ_ij w_i w_j (a_i · a_j)², for rows a that are centred
+// on their own domain's mean. Adds a pair of weight w_i w_j to `sums`, and returns its slope. Row
+// i's slopes sum to zero over each domain, so its gradient too is Σ_j G_ij (z_i − z_j).
+template <class T, class V>
+DSTL_SHARED V coral_pair(const KernelConstants<T>& constants, V product, V weight,
+                         CoralSums<V>& sums) {
+  sums.sum += weight * product * product;
+  sums.magnitude += magnitude(weight) * product * product;
+  return weight * product * constants.coral_slope;
+}
+
 // In the covariance form the gradient of row i is gradient_unit · this · (a_i · M). The unit is
 // that of the sum over z_i − z_j, in which a_j is subtracted: hence the sign.
 template <class T>
