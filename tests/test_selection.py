@@ -4,6 +4,7 @@ import runpy
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -141,7 +142,8 @@ def test_use_backend_holds_around_and_inside_compiled_code():
 
 
 def report(capsys):
-    runpy.run_module("dstl_ops", run_name="__main__")
+    with patch("sys.argv", ["dstl_ops"]):
+        runpy.run_module("dstl_ops", run_name="__main__")
     title, *rows = capsys.readouterr().out.splitlines()
     assert torch.__version__ in title
     return {name: rest for name, *rest in (row.split(None, 2) for row in rows)}

@@ -25,11 +25,10 @@ def assert_matches_the_oracle(source, target, device, permutations=19, **keyword
     marks = torch.from_numpy(reference_subsets(len(z), permutations, n, 5, 0))
     orders = [torch.arange(len(z)), *(~marks).T.byte().argsort(dim=1, stable=True)]
     true = torch.stack([oracle.estimate(matrix[i][:, i], n, "unbiased") for i in orders])
+    spread = true[1:].std().item()
     precision = 1e-10 if source.dtype == torch.float64 else 1e-4
-    assert found.statistic == pytest.approx(
-        true[0].item(), rel=precision, abs=precision * true[1:].std()
-    )
-    assert (found.null - true[1:]).abs().max() <= precision * true[1:].std()
+    assert found.statistic == pytest.approx(true[0].item(), rel=precision, abs=precision * spread)
+    assert (found.null - true[1:]).abs().max() <= precision * spread
     assert found.p_value == (1 + (true[1:] >= true[0]).sum().item()) / (1 + permutations)
 
 

@@ -43,6 +43,7 @@ struct LayerConstants {
   int first, count;  // its span of KernelConstants::component, widest first
   T scale;           // a power of two, so that scaling rounds nothing
   T narrowest;       // the least bandwidth, as a distance between rows of z
+  T mean_distance;   // between two different rows
   T gradient_unit;
   double inverse_bandwidth;  // for rows of z
   double scatter;            // Σ‖z‖²
@@ -125,7 +126,7 @@ DSTL_SHARED void build_components(const Kernel& kernel, const Component* compone
   if (kernel.family >= ENERGY) layer.narrowest = saturate<T>(HUGE_VAL);  // they have no width
 }
 
-// A radial kernel at one distance, summed in the order of the inner loop.
+// A layer's kernel at one distance, summed in the order of the inner loop.
 template <class T>
 DSTL_SHARED T kernel_at(const KernelConstants<T>& constants, int l, T distance) {
   const LayerConstants<T>& layer = constants.layer[l];
@@ -143,20 +144,26 @@ DSTL_SHARED T kernel_at(const KernelConstants<T>& constants, int l, T distance) 
 
 // Pair weights sum to zero, so a constant may be taken from K. See MIN_SHIFTED_KERNEL.
 template <class T>
-DSTL_SHARED T choose_shift(const Problem& problem, const KernelConstants<T>& constants,
-                           double rows) {
+DSTL_SHARED T choose_shift(const Problem& problem, const KernelConstants<T>& constants) {
   T at_zero = 1, at_mean = 1;
   DSTL_NO_UNROLL
   for (int l = 0; l < problem.kernels; ++l) {
     if (!constants.layer[l].is_radial) return 0;
     at_zero *= kernel_at(constants, l, T(0));
     if (problem.pairs != ALL_PAIRS)
-      at_mean *= kernel_at(constants, l, T(2 * constants.layer[l].scatter / (rows - 1)));
+      at_mean *= kernel_at(constants, l, constants.layer[l].mean_distance);
   }
   return at_mean >= T(MIN_SHIFTED_KERNEL) ? at_zero : 0;
 }
 
 }  // namespace detail
+
+// A value near the mean of K, for the permutation test to take from it. Its statistics are small
+// differences of large sums, which keep their digits if the terms are centred.
+template <class T>
+DSTL_SHARED T typical_kernel(const KernelConstants<T>& constants) {
+  return detail::kernel_at(constants, 0, constants.layer[0].mean_distance);
+}
 
 // `divisor` is the number that LMMD's sum over classes is divided by, and otherwise 1.
 template <class T>
@@ -187,6 +194,8 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     const double square = double(layer.scale) * layer.scale;
     layer.scatter = scatter * square;
     layer.gap = gap * square;
+    layer.mean_distance =
+        T(layer.is_radial ? 2 * layer.scatter / (rows - 1) : -2 * moments.mean_square * square);
     layer.live = kernel.live && scatter > 0;
 
     const double given =
@@ -221,7 +230,7 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
       detail::build_components(problem.kernel[l], components, inverse,
                                unit > 0 ? mmd_gradient / unit : 0, layer, constants.component);
   }
-  constants.shift = detail::choose_shift(problem, constants, rows);
+  constants.shift = detail::choose_shift(problem, constants);
 }
 
 // CORAL by covariances sees only their difference, so their traces stand in for coral_magnitude.
