@@ -16,7 +16,7 @@ from .results import Role, Timing
 
 TURN_SECONDS = 0.02
 # A contender takes turns until it has had both minimums, or until it has had the maximum.
-LEAST_TURNS, LEAST_SECONDS, MOST_SECONDS = 3, 0.3, 1.5
+LEAST_TURNS, LEAST_SECONDS, MOST_SECONDS = 3, 0.1 if machine.ON_GPU else 0.3, 1.5
 # mode="reduce-overhead" records its CUDA graphs in the second call, and replays from the third.
 FURTHER_WARM_UPS = 3 if machine.ON_GPU else 0
 
