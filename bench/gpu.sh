@@ -51,6 +51,7 @@ stage() { # name, percentage, command
   case $status in
   0) verdict=passed ;;
   124) verdict="STOPPED by the deadline" ;;
+  143) verdict=INTERRUPTED ;;
   *) verdict="FAILED with status $status" ;;
   esac
   # A stage whose tests were all skipped has shown nothing.
@@ -155,7 +156,7 @@ summarise() {
     {
       grep -m 8 ^failed "$work/$name.outcomes" 2>/dev/null || tail -n 8 "$work/$name.log"
       grep -m 3 -E '^========= \S' "$work/$name.log"
-    } | cut -c -240
+    } | awk '!seen[$0]++' | cut -c -240
   done
   echo
   if [[ $command == check ]]; then
@@ -169,7 +170,7 @@ finish() {
   trap '' INT TERM HUP
   local file
   for file in "$work"/*.pid; do
-    [[ -e $file ]] && kill "$(cat "$file")" && echo "$(basename "$file" .pid) INTERRUPTED" >>"$work/stages"
+    [[ -e $file ]] && kill "$(cat "$file")"
   done 2>/dev/null
   wait
   rm -f "$work"/*.pid
