@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 
+import dstl_ops
 from dstl_ops._ops import selfcheck
-from dstl_ops.backends.native.cpu import CpuBackend
+from dstl_ops.backends import selection
 
 
 @pytest.fixture
@@ -46,30 +47,39 @@ def test_every_usable_back_end_is_checked_by_default(run):
 CALLS = itertools.count()
 
 
-def crash(results):
+def crash(loss, target):
     raise RuntimeError("an illegal memory access")
+
+
+def scaling_the_gradient(factor):
+    return lambda loss, target: loss + (factor() - 1) * (loss - loss.detach())
+
+
+def one_nan_in_the_gradient(loss, target):
+    target.register_hook(lambda gradient: gradient.put(torch.tensor(0), torch.tensor(torch.nan)))
+    return loss
 
 
 @pytest.mark.parametrize(
     ("spoil", "fault"),
     [
-        (lambda results: results[0].mul_(1.0003), "the value's error"),
-        (lambda results: results[-1].mul_(1.0003), "the gradient's error"),
-        (lambda results: results[-1][-1, -1].fill_(torch.nan), "the gradient's error"),
-        (lambda results: results[-1].mul_(1 + 1e-6 * (next(CALLS) % 2)), "two calls differ"),
+        (lambda loss, target: loss + 3e-4 * loss.detach(), "the value's error"),
+        (scaling_the_gradient(lambda: 1.0003), "the gradient's error"),
+        (one_nan_in_the_gradient, "the gradient's error"),
+        (scaling_the_gradient(lambda: 1 + 1e-6 * (next(CALLS) % 2)), "two calls differ"),
         (crash, "RuntimeError('an illegal memory access')"),
     ],
     ids=["value", "gradient", "nan", "race", "crash"],
 )
 def test_a_wrong_back_end_fails_and_the_other_cases_still_run(run, monkeypatch, spoil, fault):
-    right = CpuBackend.discrepancy
+    right = dstl_ops.lmmd
 
-    def wrong(*arguments):
-        results = right(*arguments)
-        spoil(results)
-        return results
+    def wrong_on_the_cpu_back_end(source, target, *classes):
+        loss = right(source, target, *classes)
+        is_cpu = selection.select(source.device) is selection.load("cpu", source.device)
+        return spoil(loss, target) if is_cpu else loss
 
-    monkeypatch.setattr(CpuBackend, "discrepancy", wrong)
+    monkeypatch.setattr(dstl_ops, "lmmd", wrong_on_the_cpu_back_end)
     status, output = run("--check", "cpu")
     assert status == "The check failed for cpu."
     assert f"FAILED: {fault}" in output
