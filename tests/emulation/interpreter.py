@@ -1,5 +1,7 @@
 """Lets Triton's interpreter run the whole suite in the time that it has."""
 
+import warnings
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -8,7 +10,8 @@ from unittest.mock import patch
 import numpy as np
 from triton.runtime import interpreter
 
-from dstl_ops.backends.triton import TritonBackend, losses
+from dstl_ops.backends.triton import TritonBackend
+from dstl_ops.backends.triton.losses.blocks import BLOCKS, Blocks
 
 _patch_language, _patched_modules = interpreter._patch_lang, set()
 _find_scalar_dtype = cache(interpreter._get_np_dtype)
@@ -34,7 +37,39 @@ _builder = interpreter.interpreter_builder
 _builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
-class CoarseTritonBackend(TritonBackend):
+_exact_dot = _builder.create_dot
+
+
+def _truncating_dot(left, right, total, *options):
+    if left.data.dtype != np.float16:
+        return _exact_dot(left, right, total, *options)
+    a, b, sums = (x.data.astype(np.float64) for x in (left, right, total))
+    for k in range(0, len(b), 16):
+        sums += a[:, k : k + 16] @ b[k : k + 16]
+        sums.view(np.int64)[:] &= -1 << 29  # float32 has 29 bits fewer
+    return interpreter.TensorHandle(sums.astype(np.float32), total.dtype.scalar)
+
+
+def truncating_accumulator():
+    """A model of tensor cores: after every 16 of depth, the sum is cut to float32 toward zero."""
+    return patch.object(_builder, "create_dot", _truncating_dot)
+
+
+COARSE_BLOCKS = Blocks(
+    128, 128, 256, 256, warps=4, moment_entries=1 << 14, rows=128, chunk=256, panel_rows=512
+)
+
+
+class InterpretedTritonBackend(TritonBackend):
+    @contextmanager
+    def _on_device(self):
+        """A GPU computes with NaN and infinity in silence, where NumPy would warn."""
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
+            yield
+
+
+class CoarseTritonBackend(InterpretedTritonBackend):
     """The interpreter pays by the program, so these are few and large, in small panels.
 
     test_triton.py runs the blocks that a GPU gets.
@@ -42,9 +77,7 @@ class CoarseTritonBackend(TritonBackend):
 
     cheap_float64_products = 2.0**16
 
+    @contextmanager
     def _on_device(self):
-        return np.errstate(all="ignore")  # as a GPU does
-
-    def discrepancy(self, *arguments):
-        with patch.multiple(losses, TILE=128, PANEL_ROWS=512):
-            return super().discrepancy(*arguments)
+        with super()._on_device(), patch.dict(BLOCKS, dict.fromkeys(BLOCKS, COARSE_BLOCKS)):
+            yield

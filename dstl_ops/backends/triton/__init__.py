@@ -7,7 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..interface import Backend, UnavailableError
+from ..constants import DIFFERENCES, FLOAT64
+from ..first_use import TensorCoreCheck
+from ..interface import Backend, Features, Operands, Plan, Problem, UnavailableError
 from ..native.cuda import require_nvidia_gpu
 from . import gate, losses
 from .language import kernel
@@ -26,8 +28,17 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        if IS_INTERPRETED and device.type == "cpu":
-            return
+        if not (IS_INTERPRETED and device.type == "cpu"):
+            self._require_gpu()
+        self.tensor_cores = TensorCoreCheck("Triton", device, losses.discrepancy)
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            self.tensor_cores.verdict = False
+        else:
+            # An estimate of where single products save more than their idle retry's launches cost.
+            self.min_half_products = 2.0**33
+
+    def _require_gpu(self) -> None:
+        device = self.device
         if device.type != "cuda":
             raise UnavailableError(
                 f"it takes cuda tensors, but got {device}. Set TRITON_INTERPRET=1 before Python "
@@ -51,9 +62,28 @@ class TritonBackend(Backend):
         """Triton launches on the current stream of the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
-    def discrepancy(self, *arguments: Any) -> None:
+    def _uses_tensor_cores(self, plan: Plan) -> bool:
+        could = plan.precision != FLOAT64 and plan.algorithm != DIFFERENCES
+        return could and self.tensor_cores.passes()
+
+    def discrepancy(
+        self,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        operands: Operands,
+        results: list[Tensor],
+    ) -> None:
         with self._on_device():
-            losses.Pass(*arguments).launch()
+            on_tensor_cores = self._uses_tensor_cores(plan)
+            losses.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
+
+    def sum_columns(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    ) -> Tensor:
+        with self._on_device():
+            on_tensor_cores = self._uses_tensor_cores(plan)
+            return losses.sum_columns(on_tensor_cores, problem, plan, features, operands, members)
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         with self._on_device():

@@ -10,9 +10,6 @@ import triton.language as tl
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-SLAB = tl.constexpr(16)  # the depth of one step of a product, and the least that tl.dot takes
-HAS_FLOAT64_DOT = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 5))
-
 
 def kernel(function: Callable[..., None]) -> Any:
     """A kernel that is never recompiled for the value of a tl.int32 or tl.int64 parameter.
@@ -63,8 +60,13 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @inline
 def block_range(block: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    """A block's indices, in 64 bits so that their products with a pitch cannot overflow."""
-    return tl.arange(0, size).to(tl.int64) + tl.full((), block, tl.int64) * size
+    return block * size + tl.arange(0, size)
+
+
+@inline
+def rows_of(matrix: tl.tensor, rows: tl.tensor, pitch: tl.tensor) -> tl.tensor:
+    """A column of pointers to these rows. Their offsets may need 64 bits."""
+    return (matrix + rows.to(tl.int64) * pitch)[:, None]
 
 
 @inline
@@ -72,46 +74,18 @@ def stacked_rows(
     source: tl.tensor, target: tl.tensor, rows: tl.tensor, n: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
     """A column of pointers to rows of the stack [source; target]."""
+    rows = rows.to(tl.int64)
     return tl.where(rows < n, source + rows * width, target + (rows - n) * width)[:, None]
 
 
 @inline
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + left · right. Triton's default would round float32 operands to TF32."""
-    if HAS_FLOAT64_DOT or total.dtype != tl.float64:
-        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
-    else:
-        total += tl.sum(left[:, :, None] * right[None, :, :], 1)
-    return total
+def add_to(pointers: tl.tensor, values: tl.tensor) -> None:
+    """For memory that no other program of this launch touches."""
+    tl.store(pointers, tl.load(pointers) + values)
 
 
 @inline
-def multiply(
-    left: tl.tensor, left_step: tl.tensor, right: tl.tensor, right_step: tl.tensor, depth: tl.tensor
-) -> tl.tensor:
-    """Σ_k left_r[k · left_step] · right_c[k · right_step], for two vectors of pointers."""
-    total = tl.full((left.shape[0], right.shape[0]), 0, left.dtype.element_ty)
-    for first in range(0, depth, SLAB):
-        k = (first + tl.arange(0, SLAB)).to(tl.int64)
-        a = tl.load(left[:, None] + k[None, :] * left_step, k[None, :] < depth, 0.0)
-        b = tl.load(right[None, :] + k[:, None] * right_step, k[:, None] < depth, 0.0)
-        total = dot(a, b, total)
-    return total
-
-
-@inline
-def sum_columns(table: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds up a float64 table of three columns, which other programs wrote, in a fixed order."""
-    columns = tl.arange(0, 4)
-    sums = tl.full((256, 4), 0, tl.float64)
-    for first in range(0, rows, 256):
-        row = first + tl.arange(0, 256)[:, None]
-        sums += tl.load(
-            table + row * 3 + columns[None, :], (row < rows) & (columns < 3)[None, :], 0.0
-        )
-    total = tl.sum(sums, 0)
-    return (
-        tl.sum(tl.where(columns == 0, total, 0.0), 0),
-        tl.sum(tl.where(columns == 1, total, 0.0), 0),
-        tl.sum(tl.where(columns == 2, total, 0.0), 0),
-    )
+def saturate(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Stays well below infinity, because an infinite factor would turn an exact zero into NaN."""
+    limit = tl.full((), 8e307 if dtype == tl.float64 else 1.7e38, tl.float64)
+    return tl.minimum(tl.maximum(value, -limit), limit).to(dtype)

@@ -1,257 +1,238 @@
-"""The launches of a loss, and the memory that they need.
+"""The launches of a loss, and of a permutation test.
 
-The host never reads any of that memory: whatever depends on the data is found by one kernel and
-left for the next. One layer in one panel takes four kernels: moments, pack, forward and gradient.
+The host never reads device memory: whatever depends on the data is found by one kernel and left for
+the next. Three launches prepare each layer, one of four algorithms sums, and finish.py turns the
+sums into results.
 """
 
-from itertools import pairwise
-from math import isqrt, prod
+from math import gcd, isqrt
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, float32, float64
+from torch import Tensor, float64
 
-from ...constants import ALL_PAIRS, COVARIANCES, DIFFERENCES, FLOAT64, GAUSSIAN
-from ...interface import Features, Kernel, Operands, Plan, Problem
-from ..language import HAS_FLOAT64_DOT, SLAB, block_for, ceil_div, round_up, to_bits
-from .bandwidth import MAX_PROGRAMS, radial_part
-from .calibration import CANCELLED, COMPONENTS, SUMS, finish_loss
-from .covariance import ADDED_ENTRIES, RUN, add_partials, covariance_gradient, sum_covariances
-from .differences import sum_ring
-from .moments import moments_and_classes
-from .pack import ROW_CONSTANTS, pack
-from .pairs import pair_forward, pair_gradient
-from .weights import TALLY_CLASSES, TALLY_ROWS
-
-TILE = 64
-PANEL_ROWS = 3072  # of one layer. Several layers share this area
-NO_KERNEL = Kernel(GAUSSIAN, (), (), 0.0, False)  # that of CORAL alone
+from ... import constants as shared
+from ...interface import Features, Operands, Plan, Problem
+from ..language import block_for, ceil_div, round_up
+from . import layout
+from .blocks import FUSED_FEATURES
+from .covariance import SLABS_PER_RUN, add_partials, covariance_gradient, sum_covariances
+from .finish import assess_gradient, finish_gradient, finish_loss, remove_radial_part
+from .pairs.columns import sum_panel_columns
+from .pairs.fused import sum_pairs_fused
+from .pairs.panels import pair_forward, pair_gradient
+from .pairs.ring import PARTNERS, ring_forward, ring_gradient
+from .prepare import Layer, Workspace
 
 
-class Components(NamedTuple):
-    """A kernel's scales and weights. Without a table they are geometric, and equally weighted."""
-
-    table: Tensor | None  # [scale, weight], the weights summing to 1
-    first_scale: float
-    ratio: float
-
-    @staticmethod
-    def of(kernel: Kernel, like: Tensor) -> "Components":
-        first, ratios = (*kernel.scales, 1.0)[0], {b / a for a, b in pairwise(kernel.scales)}
-        if len(ratios) <= 1 and len(set(kernel.weights)) <= 1:
-            return Components(None, first, max(ratios, default=1.0))
-        # It is filled in one by one, since a copy from the host would sync and cannot be captured.
-        table = like.new_empty(len(kernel.scales), 2, dtype=float64)
-        for row, scale, weight in zip(table, kernel.scales, kernel.weights, strict=True):
-            row[0].fill_(scale)
-            row[1].fill_(weight / sum(kernel.weights))
-        return Components(table, first, 1.0)
-
-
-class FeaturePair(NamedTuple):
-    inputs: Features
-    gradients: list[Tensor] | list[None]
-    width: int
-    kernel: Kernel
-    means: Tensor
-    moments: Tensor
+def discrepancy(
+    on_tensor_cores: bool,
+    problem: Problem,
+    plan: Plan,
+    features: Features,
+    operands: Operands,
+    results: list[Tensor],
+) -> None:
+    loss, *gradients = results
+    work = Workspace(on_tensor_cores, problem, plan, features, operands, bool(gradients))
+    if plan.algorithm == shared.COVARIANCES:
+        _sum_covariances(work, gradients)
+        _finish_loss(work, loss)
+        return
+    is_ring = plan.algorithm == shared.DIFFERENCES
+    layers = (_sum_ring if is_ring else _sum_fused if work.is_fused else _sum_panels)(work)
+    _finish_loss(work, loss)
+    for layer in layers if gradients else ():
+        _finish_gradient(work, layer, gradients[2 * layer.number : 2 * layer.number + 2])
 
 
-class Packed(NamedTuple):
-    layer: FeaturePair
-    constants: Tensor
-    z: Tensor
-    given: Tensor | None
-    row_constants: Tensor
-    pitch: int
-    features: int  # in a program's block
+def sum_columns(
+    on_tensor_cores: bool,
+    problem: Problem,
+    plan: Plan,
+    features: Features,
+    operands: Operands,
+    members: Tensor,
+) -> Tensor:
+    """Each panel holds the terms of a loss in which every distinct pair weighs 1."""
+    rows, columns = members.shape
+    problem = problem._replace(weighting=shared.BY_ROW, pairs=shared.DISTINCT_PAIRS)
+    operands = operands._replace(weights=members.new_ones(rows, 1, dtype=float64))
+    work = Workspace(on_tensor_cores, problem, plan, features, operands, is_test=True)
+    (layer,), blocks, (edge, panels) = work.prepare(0), work.blocks, _panels(work)
+    size, block = edge * blocks.tile, block_for(columns, blocks.gradient_features)
+    terms, sums = work.empty(size, size), work.zeros(edge, 2, round_up(columns, block))
+    # What this holds beyond the members meets terms of 0, or is cut from the sums.
+    marks = terms.new_zeros(
+        size, min(sums.shape[2], blocks.panel_columns), dtype=work.operand_dtype
+    )
+
+    for panel in panels:
+        _pair_forward(work, layer, terms, panel, edge)
+        for first in range(0, columns, blocks.panel_columns):
+            part = members[panel.left * blocks.tile :, first:][:size, : blocks.panel_columns]
+            marks[: part.shape[0], : part.shape[1]] = part
+            sum_panel_columns[ceil_div(part.shape[1], block), panel.down](
+                terms, members.view(torch.uint8), marks, sums, rows, columns, first,
+                marks.shape[1], sums.shape[2], panel.top, panel.left, panel.across, edge,
+                blocks.tile, blocks.slab, block, num_warps=blocks.warps,
+            )  # fmt: skip
+    unit = work.totals[layout.MMD_UNIT.value] + work.totals[layout.ZERO_OR_NAN.value]
+    return sums.sum(0)[:, :columns] * unit
 
 
-class Pass:
-    def __init__(
-        self,
-        problem: Problem,
-        plan: Plan,
-        features: Features,
-        operands: Operands,
-        results: list[Tensor],
-    ) -> None:
-        self.problem, self.plan, self.value = problem, plan, results[0]
-        self.with_gradient, self.is_signed = len(results) > 1, int(problem.pairs != ALL_PAIRS)
-        self.only_if = plan.cancelled if plan.is_retry else None
-        self.dtype = float64 if plan.precision == FLOAT64 else float32
-        self.n, self.m = features[0].shape[0], features[1].shape[0]
-        # In float64 the registers hold a smaller tile.
-        self.tile = TILE if self.dtype is float32 else TILE // 2 if HAS_FLOAT64_DOT else SLAB.value
-        self.tiles = ceil_div(self.n + self.m, self.tile)
-        classes = () if operands.labels is None else operands[:2]
-        self.class_count = classes[1].shape[1] if classes else 0
-        self.classes: tuple[Tensor | None, ...] = (None, None, None)
-        if classes:
-            self.classes = self.value.new_zeros(1 + 3 * self.class_count, dtype=float64), *classes
-        self.layers = [
-            self._find_moments(features[2 * i : 2 * i + 2], results[2 * i + 1 : 2 * i + 3], kernel)
-            for i, kernel in enumerate(problem.kernels or [NO_KERNEL])
-        ]
+def _pair_options(work: Workspace, layer: Layer) -> dict[str, Any]:
+    """What both kernels that evaluate tiles of pairs are compiled for."""
+    return {
+        "family": layer.kernel.family,
+        "has_coral": work.has_coral,
+        "is_distinct": work.problem.pairs == shared.DISTINCT_PAIRS,
+        "columns": work.columns,
+        "products": work.products,
+        "tile": work.blocks.tile,
+        "chunk": min(work.blocks.chunk, layer.features),
+        "num_warps": work.blocks.warps,
+    }
 
-    def launch(self) -> None:
-        algorithms = {DIFFERENCES: self._sum_ring, COVARIANCES: self._sum_covariances}
-        for packed in algorithms.get(self.plan.algorithm, self._sum_pairs)():
-            if self.with_gradient and packed.layer.kernel.live:
-                self._remove_radial_part(packed)
-        if self.plan.cancelled is not None and not self.plan.is_retry:
-            self.plan.cancelled.copy_(self.totals[CANCELLED.value])
 
-    def _find_moments(
-        self, inputs: Features, gradients: list[Tensor], kernel: Kernel
-    ) -> FeaturePair:
-        width, rows = inputs[0].shape[1], max(self.n, self.m)
-        # A program passes over all rows, so tall batches are cut into the narrowest columns.
-        features = 8 if rows > 512 else 64
-        programs = ceil_div(width, features)
-        found = self._empty(2, width, dtype=float64), self._empty(programs, 3, dtype=float64)
-        if self.class_count:
-            programs += ceil_div(self.class_count, TALLY_CLASSES.value)
-            programs += ceil_div(rows, TALLY_ROWS.value)
-        sizes = self.n, self.m, width, self.class_count, 2048 // features, features
-        moments_and_classes[programs,](self.only_if, *inputs, *found, *self.classes, *sizes)
-        return FeaturePair(inputs, gradients or [None, None], width, kernel, *found)
+def _sum_fused(work: Workspace) -> list[Layer]:
+    (layer,), plan, tiles = work.prepare(work.tiles), work.plan, work.tiles
+    # Steps of the golden ratio spread most evenly, and reach every tile if they share no factor.
+    stride = next(x for x in range(round(0.618 * tiles), tiles + 1) if gcd(x, tiles) == 1)
+    head = min(layer.pitch, FUSED_FEATURES)
+    sum_pairs_fused[len(range(plan.rank, tiles, plan.ranks)),](
+        work.only_if, work.totals, layer.constants, layer.residuals, layer.given, layer.fields,
+        layer.partial if work.with_gradient else layer.fields,  # untouched, but of the same type
+        work.weights, work.height, stride, plan.rank, plan.ranks, int(work.with_gradient),
+        head=head, tail=layer.pitch - head, **_pair_options(work, layer),
+    )  # fmt: skip
+    return [layer]
 
-    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.value.new_empty(shape, dtype=dtype or self.dtype)
 
-    def _blocks(self, packed: Packed) -> dict[str, Any]:
-        return {"tile": self.tile, "features": packed.features, "num_warps": 8}
+class Panel(NamedTuple):
+    """In tiles: its first row and column, and its height and width."""
 
-    def _shape(self, packed: Packed) -> tuple[int, ...]:
-        return self.n, self.m, packed.layer.width, packed.pitch
+    top: int
+    left: int
+    down: int
+    across: int
 
-    def _start_totals(self, sums: int) -> None:
-        self.sums = sums
-        self.totals = self.value.new_zeros(SUMS.value + 3 * sums, dtype=float64)
-        self.state = self.only_if, self.totals
 
-    def _finish_loss(self) -> None:
-        finish_loss[1,](*self.state, self.value, self.sums, self.is_signed)
+def _panels(work: Workspace) -> tuple[int, list[Panel]]:
+    """The side of a panel in tiles, and the panels that this rank covers."""
+    tiles, most_rows = work.tiles, isqrt(work.blocks.panel_rows**2 // (len(work.features) // 2))
+    edge = ceil_div(tiles, ceil_div(work.height, most_rows))
+    panels = [
+        Panel(top, left, min(edge, tiles - top), min(edge, tiles - left))
+        for top in range(0, tiles, edge)
+        for left in range(top, tiles, edge)
+    ]
+    return edge, panels[work.plan.rank :: work.plan.ranks]
 
-    def _pack(self, layer: FeaturePair, weights: Tensor | None = None) -> Packed:
-        problem, kernel, rows = self.problem, layer.kernel, self.tiles * self.tile
-        features = block_for(layer.width, self.tile)
-        pitch = round_up(layer.width, features)
-        constants = self._empty(COMPONENTS.value + 3 * len(kernel.weights))
-        z, given = self._empty(rows, pitch), self._empty(rows, pitch) if problem.kernels else None
-        row_constants = self._empty(rows, ROW_CONSTANTS.value)
-        packed = Packed(layer, constants, z, given, row_constants, pitch, features)
 
-        mmd_factor = problem.mmd_weight * prod(sum(each.weights) for each in problem.kernels)
-        coral_factor = problem.coral_weight / (4 * layer.width**2)
-        table, *series = Components.of(kernel, self.value)
-        factors = *series, kernel.bandwidth, mmd_factor, coral_factor
-        inputs = *layer.inputs, layer.means, layer.moments, *self.classes, table
-        outputs = z, given, row_constants, weights, constants
-        counts = (
-            self.class_count,
-            len(layer.moments),
-            problem.weighting,
-            problem.pairs,
-            len(kernel.weights),
+def _sum_panels(work: Workspace) -> list[Layer]:
+    edge, panels = _panels(work)
+    layers, size = work.prepare(edge * edge), edge * work.blocks.tile
+    slopes = work.empty(len(layers) + (len(layers) > 1), size, size)
+    for panel in panels:
+        for layer in layers:
+            _pair_forward(work, layer, slopes, panel, edge)
+        for layer in layers if work.with_gradient else ():
+            _pair_gradient(work, layer, slopes, panel, edge)
+    return layers
+
+
+def _pair_forward(work: Workspace, layer: Layer, squares: Tensor, panel: Panel, edge: int) -> None:
+    layers = len(work.features) // 2
+    pair_forward[panel.across, panel.down](
+        work.only_if, work.totals, layer.constants, layer.residuals, layer.given, layer.fields,
+        work.weights, squares, layer.pitch, work.height, layer.number, layers,
+        panel.top, panel.left, edge, stores_terms=work.is_test, is_joint=layers > 1,
+        slab=min(work.blocks.slab, layer.features), **_pair_options(work, layer),
+    )  # fmt: skip
+
+
+def _pair_gradient(work: Workspace, layer: Layer, slopes: Tensor, panel: Panel, edge: int) -> None:
+    blocks, features = work.blocks, gcd(layer.pitch, work.blocks.gradient_features)
+    row_tiles = panel.down + (panel.across if panel.left > panel.top else 0)
+    pair_gradient[layer.pitch // features, row_tiles](
+        work.only_if, layer.constants, layer.residuals, layer.given, layer.fields, layer.partial,
+        slopes, layer.pitch, work.height, layer.number, *panel, edge,
+        work.is_rounded, work.products, blocks.tile, min(blocks.chunk, features), blocks.slab,
+        features, num_warps=blocks.warps,
+        num_stages=2,  # a third would not fit the 99 KB of shared memory that some GPUs have
+    )  # fmt: skip
+
+
+def _sum_ring(work: Workspace) -> list[Layer]:
+    layers, rows = work.prepare(work.row_blocks), work.blocks.rows
+    slopes = work.empty(len(layers) + 1, work.height, PARTNERS.value)
+    for layer in layers:
+        ring_forward[work.row_blocks,](
+            work.totals, layer.constants, layer.given, slopes, work.n, layer.pitch, work.height,
+            layer.number, len(layers), layer.kernel.family, rows, layer.features,
+        )  # fmt: skip
+    for layer in layers if work.with_gradient else ():
+        ring_gradient[work.row_blocks,](
+            layer.constants, layer.given, layer.partial, slopes, work.n, layer.pitch, work.height,
+            layer.number, layer.kernel.family, rows, layer.features,
+        )  # fmt: skip
+    return layers
+
+
+def _sum_covariances(work: Workspace, gradients: list[Tensor]) -> None:
+    blocks, pitch = work.blocks, work.pitch_for(work.features[0].shape[1])
+    edge = ceil_div(pitch, blocks.features)
+    (layer,), n, m = work.prepare(edge * edge), work.n, work.m
+    # Enough splits of the rows to fill a GPU, and few enough to add up quickly.
+    runs = ceil_div(max(n, m), SLABS_PER_RUN.value * blocks.slab)
+    splits = min(runs, ceil_div(512, edge * (edge + 1)), 64)
+    partials, matrix = work.empty(splits, pitch, pitch, dtype=float64), work.operand(pitch, pitch)
+    sum_covariances[edge, edge, splits](
+        work.only_if, layer.residuals, partials, n, m, pitch,
+        work.products, blocks.slab, layer.features, num_warps=blocks.warps,
+    )  # fmt: skip
+    add_partials[edge, edge](
+        work.only_if, work.totals, partials, matrix, splits, pitch, layer.features, num_warps=8
+    )
+    if gradients:
+        covariance_gradient[work.tiles, edge](
+            work.only_if, work.totals, layer.constants, layer.residuals, matrix, *gradients,
+            n, m, layer.width, pitch, work.products, blocks.tile,
+            min(blocks.slab, layer.features), layer.features, num_warps=blocks.warps,
+        )  # fmt: skip
+
+
+def _finish_loss(work: Workspace, loss: Tensor) -> None:
+    problem, plan = work.problem, work.plan
+    # A product with the energy kernel is not positive definite, nor need a polynomial be.
+    is_definite = all(
+        len(problem.kernels) == 1 if kernel.family == shared.ENERGY else kernel.offset >= 0
+        for kernel in problem.kernels
+    )
+    is_a_norm = is_definite and problem.pairs == shared.ALL_PAIRS and plan.ranks == 1
+    cancelled = None if plan.is_retry else plan.cancelled
+    finish_loss[1,](work.only_if, work.totals, loss, cancelled, work.programs, int(is_a_norm))
+
+
+def _finish_gradient(work: Workspace, layer: Layer, gradients: list[Tensor]) -> None:
+    programs, is_live = work.row_blocks, layer.kernel.live
+    sizes, blocks = (work.n, work.m, layer.width, layer.pitch), (work.blocks.rows, layer.features)
+    measures = None
+    if is_live or work.is_rounded:
+        measures = work.empty(programs, layout.TABLE_COLUMNS.value, dtype=float64)
+    finish_gradient[programs,](
+        work.only_if, work.totals, layer.moments, layer.centres, layer.constants,
+        layer.residuals, layer.given, layer.fields, layer.partial, measures, *gradients,
+        *sizes, work.height, layer.kernel.family != shared.POLYNOMIAL, *blocks,
+    )  # fmt: skip
+    if measures is not None:
+        assess_gradient[1,](
+            work.only_if, work.totals, layer.constants, measures,
+            work.plan.cancelled if work.is_rounded else None,
+            programs, work.n + work.m, int(is_live),
+        )  # fmt: skip
+    if is_live:
+        remove_radial_part[programs,](
+            work.only_if, layer.moments, layer.constants, layer.given, *gradients, *sizes, *blocks
         )
-        sizes = *self._shape(packed), *counts, *map(to_bits, factors)
-        pack[self.tiles,](*self.state, *inputs, *outputs, *sizes, **self._blocks(packed))
-        return packed
-
-    def _sum_ring(self) -> list[Packed]:
-        (layer,) = self.layers
-        self._start_totals(self.tiles)
-        packed = self._pack(layer)
-        tensors = self.totals, packed.constants, packed.given, *layer.gradients
-        sizes = self.n, layer.width, packed.pitch, len(layer.kernel.weights)
-        sum_ring[self.tiles,](*tensors, *sizes, **self._blocks(packed))
-        self._finish_loss()
-        return [packed]
-
-    def _sum_covariances(self) -> list[Packed]:
-        (layer,), n, m = self.layers, self.n, self.m
-        pitch = round_up(layer.width, block_for(layer.width, self.tile))
-        self._start_totals(ceil_div(pitch * pitch, ADDED_ENTRIES.value))
-        packed = self._pack(layer)
-        edge = pitch // packed.features
-        # Enough splits of the rows to fill a GPU, and few enough to add up quickly.
-        count = min(ceil_div(max(n, m), RUN.value), ceil_div(512, edge * (edge + 1)), 64)
-        partials, matrix = (
-            self._empty(count, pitch, pitch, dtype=float64),
-            self._empty(pitch, pitch),
-        )
-        sum_covariances[edge, edge, count](
-            self.only_if, packed.z, partials, n, m, pitch, packed.features, num_warps=8
-        )
-        add_partials[self.sums,](*self.state, partials, matrix, count, pitch)
-        self._finish_loss()
-        if self.with_gradient:
-            tensors = packed.constants, packed.z, packed.row_constants, matrix, *layer.gradients
-            covariance_gradient[self.tiles, edge](
-                *self.state, *tensors, *self._shape(packed), **self._blocks(packed)
-            )
-        return [packed]
-
-    def _sum_pairs(self) -> list[Packed]:
-        tile, count = self.tile, len(self.layers)
-        edge = ceil_div(self.tiles, ceil_div(self.tiles * tile, isqrt(PANEL_ROWS**2 // count)))
-        self._start_totals(edge * edge)
-        weight_pitch = round_up(self.class_count or 1, SLAB.value)
-        weights = close = has_close = None
-        if self.problem.kernels:
-            weights = self._empty(self.tiles * tile, weight_pitch)
-            # Flags in a narrower dtype would reach tl.dot, which then fails to compile in float64.
-            close = self._empty(count, edge, edge, tile, tile)
-            has_close = self._empty(count, edge, edge)
-        slopes = self._empty(count + (count > 1), edge, edge, tile, tile)
-        layers = [self._pack(layer, weights) for layer in self.layers]
-
-        def forward(index: int, packed: Packed) -> None:
-            tensors = packed.constants, packed.z, packed.given, packed.row_constants, weights
-            sizes = packed.layer.width, packed.pitch, weight_pitch, len(packed.layer.kernel.weights)
-            panel = index, count, top, left, edge, self.problem.coral_weight != 0
-            pair_forward[across, down](
-                *self.state,
-                *tensors,
-                slopes,
-                close,
-                has_close,
-                *sizes,
-                *panel,
-                **self._blocks(packed),
-            )
-
-        def gradient(index: int, packed: Packed) -> None:
-            tensors = packed.constants, packed.z, packed.given, slopes, close, has_close
-            is_last = int(top + edge >= self.tiles and index == count - 1)
-            panel = index, top, left, down, across, edge, self.is_signed, is_last
-            pair_gradient[packed.pitch // packed.features, down + (across if left > top else 0)](
-                *self.state,
-                *tensors,
-                *packed.layer.gradients,
-                self.value,
-                *self._shape(packed),
-                *panel,
-                **self._blocks(packed),
-            )
-
-        for top in range(0, self.tiles, edge):
-            for left in range(top, self.tiles, edge):
-                down, across = min(edge, self.tiles - top), min(edge, self.tiles - left)
-                for launch in (forward, gradient) if self.with_gradient else (forward,):
-                    for index, packed in enumerate(layers):
-                        launch(index, packed)
-        if not self.with_gradient:
-            self._finish_loss()
-        return layers
-
-    def _remove_radial_part(self, packed: Packed) -> None:
-        programs = min(self.tiles, MAX_PROGRAMS.value)
-        dots = self._empty(programs, dtype=float64)
-        tensors = packed.constants, packed.z, dots, *packed.layer.gradients
-        for removes in (False, True):
-            radial_part[programs,](
-                *self.state, *tensors, *self._shape(packed), removes, **self._blocks(packed)
-            )

@@ -2,49 +2,59 @@
 
 import triton.language as tl
 
-from ..language import block_range, inline, kernel, multiply, stacked_rows
-from .calibration import CORAL_SLOPE, add_sum, gradient_unit, is_idle
-from .pack import ROW_CONSTANTS, WEIGHT
+from ..language import block_range, inline, kernel, rows_of, stacked_rows
+from .layout import CORAL_SLOPE, CORAL_SUM, COVARIANCE_UNIT, add_sum, gradient_unit, is_idle
+from .prepare.weights import covariance_weight
+from .products import multiply, operand_rows, row_step, store_operand
 
-RUN = tl.constexpr(128)  # rows that are summed before float64 takes over
-ADDED_ENTRIES = tl.constexpr(2048)
+SLABS_PER_RUN = tl.constexpr(8)  # that are summed before float64 takes over
 
 
 @inline
 def partial_covariance(
-    down: tl.tensor, across: tl.tensor, rows: tl.tensor, pitch: tl.tensor
+    residuals: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    count: tl.tensor,
+    pitch: tl.tensor,
+    products: tl.constexpr,
+    slab: tl.constexpr,
 ) -> tl.tensor:
+    """This program's runs of rows, in one domain."""
+    run: tl.constexpr = SLABS_PER_RUN * slab
+    step = row_step(residuals, pitch)
     total = tl.full((down.shape[0], across.shape[0]), 0, tl.float64)
-    for first in range(tl.program_id(2) * RUN, rows, tl.num_programs(2) * RUN):
-        start = tl.full((), first, tl.int64) * pitch
-        run = multiply(down + start, pitch, across + start, pitch, tl.minimum(rows - first, RUN))
-        total += run.to(tl.float64)
-    return total / (rows - 1).to(tl.float64)
+    for first in range(tl.program_id(2) * run, count, tl.num_programs(2) * run):
+        start, depth = residuals + step.to(tl.int64) * first, tl.minimum(count - first, run)
+        total += multiply(start + down, start + across, step, depth, pitch, products, slab)
+    return total / (count - 1).to(tl.float64)
 
 
 @kernel
 def sum_covariances(
     only_if: tl.tensor,
-    z: tl.tensor,
+    residuals: tl.tensor,
     partials: tl.tensor,
     n: tl.int32,
     m: tl.int32,
     pitch: tl.tensor,
+    products: tl.constexpr,
+    slab: tl.constexpr,
     features: tl.constexpr,
 ) -> None:
-    """A program sums one upper tile of M over some of the rows, and mirrors it."""
+    """A program sums one upper tile of M over some of the rows, and stores it and its mirror."""
     if is_idle(only_if):
         return
     if tl.program_id(0) < tl.program_id(1):
         return
     down, across = block_range(tl.program_id(1), features), block_range(tl.program_id(0), features)
-    target = z + n.to(tl.int64) * pitch
-    partial = partial_covariance(z + down, z + across, n, pitch)
-    partial -= partial_covariance(target + down, target + across, m, pitch)
+    target = operand_rows(residuals, n, pitch)
+    tile = partial_covariance(residuals, down, across, n, pitch, products, slab)
+    tile -= partial_covariance(target, down, across, m, pitch, products, slab)
     own = partials + tl.program_id(2).to(tl.int64) * pitch * pitch
-    tl.store(own + down[:, None] * pitch + across[None, :], partial)
+    tl.store(rows_of(own, down, pitch) + across[None, :], tile)
     if tl.program_id(0) != tl.program_id(1):
-        tl.store(own + across[None, :] * pitch + down[:, None], partial)
+        tl.store(rows_of(own, across, pitch) + down[None, :], tl.trans(tile))
 
 
 @kernel
@@ -55,15 +65,19 @@ def add_partials(
     matrix: tl.tensor,
     count: tl.int32,
     pitch: tl.tensor,
+    features: tl.constexpr,
 ) -> None:
+    """A program adds up one tile of M, sums its squares, and stores it as an operand."""
     if is_idle(only_if):
         return
-    at, size = block_range(tl.program_id(0), ADDED_ENTRIES), pitch.to(tl.int64) * pitch
-    entries = tl.full((ADDED_ENTRIES,), 0, tl.float64)
-    for partial in range(count):
-        entries += tl.load(partials + partial * size + at, at < size, 0.0)
-    tl.store(matrix + at, entries, at < size)
-    add_sum(totals, tl.program_id(0), 1, tl.sum(entries * entries, 0))
+    down, across = block_range(tl.program_id(1), features), block_range(tl.program_id(0), features)
+    tile = tl.full((features, features), 0, tl.float64)
+    for split in range(count):
+        tile += tl.load(rows_of(partials, split * pitch + down, pitch) + across[None, :])
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    add_sum(totals, program, CORAL_SUM, tl.sum(tile * tile, 1))
+    scaled = tile * (1 / tl.load(totals + COVARIANCE_UNIT))
+    store_operand(operand_rows(matrix, down, pitch)[:, None] + across[None, :], scaled, pitch)
 
 
 @kernel
@@ -71,8 +85,7 @@ def covariance_gradient(
     only_if: tl.tensor,
     totals: tl.tensor,
     constants: tl.tensor,
-    z: tl.tensor,
-    row_constants: tl.tensor,
+    residuals: tl.tensor,
     matrix: tl.tensor,
     source_gradient: tl.tensor,
     target_gradient: tl.tensor,
@@ -80,17 +93,22 @@ def covariance_gradient(
     m: tl.int32,
     width: tl.tensor,
     pitch: tl.tensor,
+    products: tl.constexpr,
     tile: tl.constexpr,
+    slab: tl.constexpr,
     features: tl.constexpr,
 ) -> None:
-    """The gradient of a row is z · M times its weight. The unit is that of z_i − z_j: hence −."""
+    """The gradient of a row is r · M times its weight. A program owns a tile of it."""
     if is_idle(only_if):
         return
     i, k = block_range(tl.program_id(0), tile), block_range(tl.program_id(1), features)
-    product = multiply(z + i * pitch, 1, matrix + k, pitch, width)
-    factor = -tl.load(constants + CORAL_SLOPE) * tl.load(row_constants + ROW_CONSTANTS * i + WEIGHT)
+    own, theirs = operand_rows(residuals, i, pitch), operand_rows(matrix, k, pitch)  # M = Mᵀ
+    total = multiply(own, theirs, 1, pitch, pitch, products, slab)
+    # The unit is that of the sum over pairs, in which r_j is subtracted: hence the sign.
+    factor = -tl.load(constants + CORAL_SLOPE) * tl.load(totals + COVARIANCE_UNIT)
+    total *= (factor * covariance_weight(i, n, m)).to(total.dtype)[:, None]
     tl.store(
         stacked_rows(source_gradient, target_gradient, i, n, width) + k[None, :],
-        product * factor[:, None] * gradient_unit(totals, constants),
+        total * gradient_unit(totals, constants),
         (i < n + m)[:, None] & (k < width)[None, :],
     )

@@ -1,0 +1,1 @@
+"""Sums over pairs of rows. csrc/common/pair.h explains their terms."""

@@ -1,0 +1,102 @@
+"""Close pairs, whose distance would cancel in the product and is taken from a difference instead.
+
+Centring by group leaves few of them: duplicates, and neighbours far from any centre. All rows of a
+tile take their next close partner together, so the tile costs what its busiest row needs.
+"""
+
+import triton.language as tl
+
+from .... import constants as shared
+from ...language import inline
+from ..layout import NARROWEST
+from ..products import HALF_SCALE
+from .differences import add_exact_gradient, exact_distance
+
+CLOSE_FRACTION = tl.constexpr(shared.CLOSE_FRACTION)
+NARROW_CLOSE_FRACTION = tl.constexpr(shared.NARROW_CLOSE_FRACTION)
+NARROW_KERNEL_RATIO = tl.constexpr(shared.NARROW_KERNEL_RATIO)
+# Two halves resolve nothing below 2^−24, so a difference of this size is left with about 20 bits.
+LEAST_HALVED_DIFFERENCE = tl.constexpr(2.0**-5 / HALF_SCALE.value)
+
+
+@inline
+def close_limit(
+    norms: tl.tensor, constants: tl.tensor, pitch: tl.tensor, is_halved: tl.constexpr
+) -> tl.tensor:
+    """Pairs below this distance are close. `norms` is ‖r_i‖² + ‖r_j‖²."""
+    is_narrow = norms > tl.load(constants + NARROWEST) * NARROW_KERNEL_RATIO
+    limit = norms * tl.where(is_narrow, NARROW_CLOSE_FRACTION, CLOSE_FRACTION)
+    if is_halved:
+        least = pitch * (LEAST_HALVED_DIFFERENCE * LEAST_HALVED_DIFFERENCE)
+        limit = tl.where(norms > 0, tl.maximum(limit, least), 0.0)
+    return limit
+
+
+@inline
+def next_close(is_close: tl.tensor, before: tl.tensor) -> tl.tensor:
+    """Each row's last close column before the given one, or −1."""
+    columns = tl.arange(0, is_close.shape[1])[None, :]
+    return tl.max(tl.where(is_close & (columns < before[:, None]), columns, -1), 1)
+
+
+@inline
+def redo_close_distances(
+    distance: tl.tensor,
+    is_close: tl.tensor,
+    constants: tl.tensor,
+    given: tl.tensor,
+    i: tl.tensor,
+    first_partner: tl.tensor,
+    pitch: tl.tensor,
+    chunk: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, is_close.shape[1])[None, :]
+    column = next_close(is_close, tl.full(i.shape, is_close.shape[1], tl.int32))
+    while tl.max(column, 0) >= 0:
+        partner = tl.where(column < 0, i, first_partner + column)
+        exact = exact_distance(constants, given, i, partner, pitch, True, chunk)
+        distance = tl.where(columns == column[:, None], exact[:, None], distance)
+        column = next_close(is_close, column)
+    return distance
+
+
+@inline
+def add_close_gradient(
+    slope: tl.tensor,
+    is_close: tl.tensor,
+    constants: tl.tensor,
+    given: tl.tensor,
+    partial: tl.tensor,
+    i: tl.tensor,
+    first_partner: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    pitch: tl.tensor,
+    chunk: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, is_close.shape[1])[None, :]
+    column = next_close(is_close, tl.full(i.shape, is_close.shape[1], tl.int32))
+    while tl.max(column, 0) >= 0:
+        partner = tl.where(column < 0, i, first_partner + column)
+        own = tl.sum(tl.where(columns == column[:, None], slope, 0.0), 1)
+        add_exact_gradient(
+            constants, given, partial, i, partner, own, begin, end, pitch, True, chunk
+        )
+        column = next_close(is_close, column)
+
+
+@inline
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@inline
+def mark(x: tl.tensor, is_close: tl.tensor) -> tl.tensor:
+    """A slope that goes through memory says in its last bit whether its pair is close."""
+    return (bits_of(x) & -2 | is_close.to(tl.int32)).to(x.dtype, bitcast=True)
+
+
+@inline
+def unmark(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = bits_of(x)
+    return (bits & -2).to(x.dtype, bitcast=True), bits & 1 != 0
