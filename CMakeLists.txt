@@ -46,8 +46,7 @@ endif()
 # objects define, the linker keeps the first, and so none runs an instruction that its caller lacks.
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT
-    csrc/cpu/discrepancy.cpp csrc/cpu/convlstm/gate.cpp csrc/cpu/convlstm/layer.cpp
-    csrc/cpu/permutations/test.cpp)
+    csrc/cpu/discrepancy.cpp csrc/cpu/convlstm/gate.cpp csrc/cpu/convlstm/layer.cpp)
   target_compile_definitions(cpu_${isa} PRIVATE DSTL_ISA=${isa})
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   if(OpenMP_CXX_FOUND)
@@ -58,7 +57,7 @@ endfunction()
 
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_kernels(avx2 -mavx2 -mfma)
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
   add_cpu_kernels(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
   target_compile_definitions(_cpu PRIVATE DSTL_X86_64)
 endif()

@@ -140,9 +140,9 @@ def test_collapsed_classes_with_stragglers_and_duplicates(device, variant, class
 def test_clusters_that_differ_only_in_the_first_features(device):
     """Groups are found from some of the features, and the others must not mislead them."""
     case = clustered(make("mk_mmd", 100, 90, 700), 1e-3)
-    for x in case.features:
+    for step, x in enumerate(case.features, 2):
         x[:, 16:] *= 1e-4
-        x[::2, 20:] += 1e3
+        x[::step, 20:] += 1e3
     assert_accurate(case, device)
 
 

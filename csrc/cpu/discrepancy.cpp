@@ -1,14 +1,47 @@
-// One pass of a loss: the moments of the features, the constants that follow from them, and then
-// the algorithm that the plan names.
+// The passes over pairs of rows. Each finds the moments of the features, the constants that follow
+// from them, and then one reduction: the loss, the permutation test's sums, or the median.
+#include "cpu/bandwidth/median.h"
+#include "cpu/bandwidth/radial.h"
 #include "cpu/covariance/narrow.h"
 #include "cpu/covariance/tiled.h"
 #include "cpu/entry_points.h"
-#include "cpu/pairs/bandwidth.h"
+#include "cpu/pairs/moments.h"
 #include "cpu/pairs/panels.h"
 #include "cpu/pairs/ring.h"
+#include "cpu/permutations/columns.h"
+#include "cpu/permutations/subsets.h"
 
 namespace dstl::DSTL_ISA {
 namespace {
+
+// What comes before any reduction.
+template <class T>
+struct Prelude {
+  Scratch scratch;
+  Features<T> features[MAX_LAYERS];
+  Moments moments[MAX_LAYERS];
+  Weights<T> weights{};
+  KernelConstants<T> constants;
+  PackedLayer<T> layers[MAX_LAYERS];
+
+  Prelude(const LossArgs& args, const Tiling& tiling, ThreadTeam team) {
+    const auto& [problem, plan, batch, components] = args;
+    const bool in_tiles = plan.algorithm == TILES;
+    for (int l = 0; l < batch.layers; ++l)
+      moments[l] = find_moments(problem, batch, l, in_tiles && tiling.splits_features(batch, l),
+                                team, scratch, features[l]);
+    if (in_tiles) weights = build_weights<T>(problem, batch, scratch);
+    for (int l = 0; l < problem.kernels; ++l)
+      if (problem.kernel[l].expects_probabilities)
+        weights.validity = greater(weights.validity, check_rows(features[l]));
+    calibrate(problem, plan, components, batch, moments, weights.divisor, constants);
+    constants.gives_nan |= weights.validity == Validity::kNotFinite;
+  }
+
+  PairPass<T> pair_pass(const LossArgs& args, const Tiling& tiling) {
+    return {args.problem, args.plan, args.batch, constants, features, weights, tiling, layers};
+  }
+};
 
 template <class T>
 void fill_with_nan(const Batch& batch) {
@@ -20,49 +53,84 @@ void fill_with_nan(const Batch& batch) {
 }
 
 template <class T>
-bool run(const LossArgs& args, ThreadTeam team) {
+bool find_loss(const LossArgs& args, ThreadTeam team) {
   const auto& [problem, plan, batch, components] = args;
-  Scratch scratch;
-  Features<T> features[MAX_LAYERS];
-  Moments moments[MAX_LAYERS];
-  const bool in_tiles = plan.algorithm == TILES;
-  const Tiling tiling(batch, team);
-  if (in_tiles) team = tiling.team;
-  for (int l = 0; l < batch.layers; ++l)
-    moments[l] =
-        find_moments(batch, l, problem.kernels > 0, in_tiles && tiling.splits_features(batch, l),
-                     team, scratch, features[l]);
-  const Weights<T> weights = in_tiles ? build_weights<T>(problem, batch, scratch) : Weights<T>{};
-  KernelConstants<T> constants;
-  calibrate(problem, plan, components, batch, moments, weights.divisor, constants);
+  const Tiling tiling = Tiling::of_panels(batch, team);
+  if (plan.algorithm == TILES) team = tiling.team;
+  Prelude<T> prelude(args, tiling, team);
+  auto& [scratch, features, moments, weights, constants, layers] = prelude;
   if (plan.cancelled) *plan.cancelled = false;
-  if (constants.gives_nan || weights.validity == Validity::kNotFinite) {
-    fill_with_nan<T>(batch);
-    return true;
-  }
+  if (constants.gives_nan) return fill_with_nan<T>(batch), true;
   if (weights.validity == Validity::kInvalid) return false;
 
   Sums sums = initial_sums(plan.algorithm, batch, constants, moments[0]);
-  if (in_tiles)
-    sums.add(sum_pairs<T>({batch, constants, features, weights, tiling}, scratch));
-  else if (plan.algorithm == DIFFERENCES)
-    sums.add(sum_ring(batch, constants, features[0], team, scratch));
-  else if (features[0].width <= kMaxNarrowWidth)
+  RoundingEstimate rounding[MAX_LAYERS] = {};
+  if (plan.algorithm == TILES) {
+    PairPass<T> pass = prelude.pair_pass(args, tiling);
+    sums.add(sum_pairs(pass, scratch, rounding));
+  } else if (plan.algorithm == DIFFERENCES) {
+    sums.add(sum_ring(batch, constants, features, team, scratch));
+  } else if (features[0].width <= kMaxNarrowWidth) {
     sums.add(sum_narrow_covariance(batch, constants, features[0], team, scratch));
-  else
+  } else {
     sums.add(CovarianceSum<T>(batch, constants, features[0], team, scratch).run());
-  if (plan.cancelled) *plan.cancelled = has_cancelled(plan.algorithm, batch, constants, sums);
-
+  }
+  *static_cast<T*>(batch.loss) = T(total_loss(constants, sums));
   for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
     if (constants.layer[l].live) remove_radial_part(constants, l, sums, features[l], team, scratch);
-  *static_cast<T*>(batch.loss) = T(total_loss(constants, sums));
+
+  if (!plan.cancelled) return true;
+  *plan.cancelled = constants.has_coral && has_cancelled(plan.algorithm, batch, constants, sums);
+  for (int l = 0; l < batch.layers; ++l)
+    if (rounding[l].relative_error > 0)
+      *plan.cancelled |= needs_full_products(
+          constants.layer[l], rounding[l].relative_error, rounding[l].terms,
+          square_norm_of_gradient(features[l], constants.layer[l].gradient_unit, team, scratch),
+          rounding[l].mean_norm);
   return true;
+}
+
+// Calls reduce(pass, scratch) on a packed layer, and returns false if the input gives NaN.
+template <class T, class Reduce>
+bool reduce_tiles(const LossArgs& args, double work_per_pair, ThreadTeam team, Reduce reduce) {
+  const Tiling tiling = Tiling::of_lone_tiles(args.batch, work_per_pair, team);
+  Prelude<T> prelude(args, tiling, tiling.team);
+  if (prelude.constants.gives_nan) return false;
+  PairPass<T> pass = prelude.pair_pass(args, tiling);
+  LayerPacker<T>(pass, 0, prelude.scratch).run();
+  reduce(pass, prelude.scratch);
+  return true;
+}
+
+template <class Reduce>
+bool reduce_tiles(const LossArgs& args, double work_per_pair, ThreadTeam team, Reduce reduce) {
+  return args.batch.is_float64() ? reduce_tiles<double, Reduce>(args, work_per_pair, team, reduce)
+                                 : reduce_tiles<float, Reduce>(args, work_per_pair, team, reduce);
 }
 
 }  // namespace
 
 bool discrepancy(const LossArgs& args, ThreadTeam team) {
-  return args.batch.is_float64() ? run<double>(args, team) : run<float>(args, team);
+  return args.batch.is_float64() ? find_loss<double>(args, team) : find_loss<float>(args, team);
 }
+
+void sum_columns(const LossArgs& args, const ColumnArgs& columns, ThreadTeam team) {
+  const auto reduce = [&](const auto& pass, Scratch& scratch) {
+    ColumnSums(pass, columns, scratch).run();
+  };
+  if (!reduce_tiles(args, columns.columns / 4.0, team, reduce))
+    std::fill_n(columns.sums, 2 * columns.columns, NAN);
+}
+
+double median(const LossArgs& args, Index block_rows, ThreadTeam team) {
+  double result = NAN;
+  reduce_tiles(args, 0, team, [&](const auto& pass, Scratch& scratch) {
+    const double scale = pass.constants.layer[0].scale;
+    result = median_distance(pass, block_rows, scratch) / scale / scale;
+  });
+  return result;
+}
+
+void select_subsets(const SubsetArgs& args, ThreadTeam team) { fill_subsets(args, team); }
 
 }  // namespace dstl::DSTL_ISA

@@ -1,5 +1,5 @@
 // The entry points of the CPU kernels, of which there is one set per instruction set.
-// They take float32 or float64 tensors, and one of the two throughout a call.
+// The SA-ConvLSTM takes float32 or float64 tensors, and one of the two throughout a call.
 #pragma once
 
 #include "common/convlstm.h"
@@ -18,22 +18,34 @@ struct SubsetArgs {
   Index first;
 };
 
+// The operands of Backend.sum_columns.
+struct ColumnArgs {
+  const std::uint8_t* members;  // [rows, columns]
+  Index columns;
+  double* sums;  // [2, columns]
+};
+
 struct EntryPoints {
   // Writes the loss and, if the batch has room for them, the gradients. Returns false, and writes
   // nothing, if a label or a row of probabilities is invalid.
   bool (*discrepancy)(const LossArgs&, ThreadTeam);
+  void (*sum_columns)(const LossArgs&, const ColumnArgs&, ThreadTeam);
+  double (*median)(const LossArgs&, Index block_rows, ThreadTeam);
   void (*select_subsets)(const SubsetArgs&, ThreadTeam);
   void (*step)(const GateStepArgs&, ThreadTeam);
   void (*layer)(const ConvLstmArgs&, ThreadTeam);
 };
 
-#define DSTL_DECLARE_ENTRY_POINTS(isa)                                          \
-  namespace isa {                                                               \
-  bool discrepancy(const LossArgs&, ThreadTeam);                                \
-  void select_subsets(const SubsetArgs&, ThreadTeam);                           \
-  void step(const GateStepArgs&, ThreadTeam);                                   \
-  void layer(const ConvLstmArgs&, ThreadTeam);                                  \
-  constexpr EntryPoints kEntryPoints{discrepancy, select_subsets, step, layer}; \
+#define DSTL_DECLARE_ENTRY_POINTS(isa)                                \
+  namespace isa {                                                     \
+  bool discrepancy(const LossArgs&, ThreadTeam);                      \
+  void sum_columns(const LossArgs&, const ColumnArgs&, ThreadTeam);   \
+  double median(const LossArgs&, Index, ThreadTeam);                  \
+  void select_subsets(const SubsetArgs&, ThreadTeam);                 \
+  void step(const GateStepArgs&, ThreadTeam);                         \
+  void layer(const ConvLstmArgs&, ThreadTeam);                        \
+  constexpr EntryPoints kEntryPoints{                                 \
+      discrepancy, sum_columns, median, select_subsets, step, layer}; \
   }
 DSTL_DECLARE_ENTRY_POINTS(baseline)
 DSTL_DECLARE_ENTRY_POINTS(avx2)

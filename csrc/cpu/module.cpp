@@ -39,11 +39,24 @@ auto call(Kernel* kernel, int threads, const Arguments&... arguments) {
   return kernel(arguments..., {kThreaded ? threads : 1, &caller});
 }
 
-void add_kernels(py::module_& module, const char* isa, EntryPoints entry) {
+void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool has_half_products) {
   py::module_ kernels = module.def_submodule(isa);
+  kernels.attr("has_half_products") = has_half_products;
   kernels.def("discrepancy", [=](const ProblemTuple& problem, const PlanTuple& plan,
                                  const BatchTuple& batch, int threads) {
     return call(entry.discrepancy, threads, to_loss_args(problem, plan, batch));
+  });
+  kernels.def("sum_columns",
+              [=](const ProblemTuple& problem, const PlanTuple& plan, const BatchTuple& batch,
+                  Address members, Index columns, int threads) {
+                const LossArgs args = to_loss_args(problem, plan, batch);
+                call(entry.sum_columns, threads, args,
+                     ColumnArgs{static_cast<std::uint8_t*>(pointer(members)), columns,
+                                static_cast<double*>(args.batch.loss)});
+              });
+  kernels.def("median", [=](const ProblemTuple& problem, const PlanTuple& plan,
+                            const BatchTuple& batch, Index block_rows, int threads) {
+    return call(entry.median, threads, to_loss_args(problem, plan, batch), block_rows);
   });
   kernels.def("select_subsets", [=](Address members, Index rows, Index columns, Index size,
                                     std::uint64_t seed, Index first, int threads) {
@@ -70,9 +83,11 @@ PYBIND11_MODULE(_cpu, module) {
 #if defined(DSTL_X86_64)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-    add_kernels(module, "avx512", avx512::kEntryPoints);
+    add_kernels(module, "avx512", avx512::kEntryPoints, __builtin_cpu_supports("avx512vnni"));
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    add_kernels(module, "avx2", avx2::kEntryPoints);
+    add_kernels(module, "avx2", avx2::kEntryPoints, true);
+  add_kernels(module, "baseline", baseline::kEntryPoints, true);
+#else
+  add_kernels(module, "baseline", baseline::kEntryPoints, false);
 #endif
-  add_kernels(module, "baseline", baseline::kEntryPoints);
 }

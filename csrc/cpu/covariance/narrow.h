@@ -5,7 +5,7 @@
 #include <array>
 
 #include "common/pair.h"
-#include "cpu/pairs/moments.h"
+#include "cpu/runtime/features.h"
 
 namespace dstl::DSTL_ISA {
 
@@ -23,16 +23,18 @@ Sums sum_narrow_covariance(const Batch& batch, const KernelConstants<T>& constan
 
   // Calls visit(index of the row's first feature, the centred row) for a thread's rows of a domain.
   const auto each_row = [&](Domain domain, int thread, auto visit) {
-    const T* const rows = features.row(domain * batch.rows[kSource]);
     const double scale = constants.layer[0].scale;
     Row centre, row;
     for (int k = 0; k < Width; ++k)
-      centre[k] = double(features.centre[domain][k]) + features.centre_rest[domain][k];
+      centre[k] = double(features.mean[domain].rounded[k]) + features.mean[domain].rest[k];
     const Span own = Span{0, batch.rows[domain]}.part(thread, team.threads, kFeatureStep);
-    for (Index at = own.begin * Width; at < own.end * Width; at += Width) {
-      for (int k = 0; k < Width; ++k) row[k] = (rows[at + k] - centre[k]) * scale;
-      visit(at, row);
-    }
+    features.with_row(domain * batch.rows[kSource], [&](auto* rows) {
+      for (Index at = own.begin * Width; at < own.end * Width; at += Width) {
+        for (int k = 0; k < Width; ++k)
+          row[k] = (read_as<double>(rows + at + k) - centre[k]) * scale;
+        visit(at, row);
+      }
+    });
   };
   const auto each_entry = [](auto visit) {
     DSTL_UNROLL

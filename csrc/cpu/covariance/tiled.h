@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "common/pair.h"
-#include "cpu/gemm/pack.h"
+#include "cpu/runtime/features.h"
 
 namespace dstl::DSTL_ISA {
 
@@ -45,24 +45,13 @@ class CovarianceSum {
     }
   }
 
-  // Calls emit(i, k, square) for the squares of a run, whose row i … and feature k … they hold.
-  template <class Emit>
-  DSTL_SHARED void pack_run(Span rows, Emit emit) const {
-    for (Index i = 0; i < round_up(rows.size(), kRowStep); i += kLanes<T>) {
-      Index order[kLanes<T>];
-      std::iota(order, order + kLanes<T>, rows.begin + i);
-      pack_rows(features_, constants_.layer[0].scale, order, rows.size() - i, {0, features_.width},
-                [&](Index k, const V* square) { emit(i, k, square); });
-    }
-  }
-
+  // Centres a run of rows into a matrix that has the features across.
   void pack_by_feature(Span rows, PackedMatrix<T> to) const {
     const Index used = round_up(features_.width, kLanes<T>);
     clear(to.from(used, 0), width_ - used, rows.size());
-    pack_run(rows, [=](Index i, Index k, const V* square) {
-      DSTL_UNROLL
-      for (int r = 0; r < kLanes<T>; ++r) to.at(k, i)[r] = square[r];
-    });
+    for (Index i = rows.begin; i < rows.end; ++i)
+      features_.centre_row(i, features_.mean[batch_.domain_of(i)], constants_.layer[0].scale,
+                           {0, features_.width}, to.from(0, i - rows.begin));
   }
 
   // Narrow features: each thread sums its own rows into its own M. Returns ‖M‖².
@@ -158,7 +147,16 @@ class CovarianceSum {
   void write_run(Span rows, Domain domain, PackedMatrix<T> z, PackedMatrix<T> product) const {
     const T factor = covariance_factor(batch_, constants_, domain);
     const T unit = constants_.layer[0].gradient_unit;
-    pack_run(rows, [=](Index i, Index k, const V* square) { transpose<T>(square, z.at(i, k)); });
+    for (Index i = 0; i < round_up(rows.size(), kRowStep); i += kLanes<T>)
+      for (Index k = 0; k < features_.width; k += kDepthBlock) {
+        const Span columns{k, lesser(features_.width, k + kDepthBlock)};
+        LocalMatrix<T, kDepthBlock, kLanes<T>> centred;
+        // Rows past the last repeat it, and their products are dropped.
+        for (Index r = 0; r < kLanes<T>; ++r)
+          features_.centre_row(lesser(rows.begin + i + r, rows.end - 1), features_.mean[domain],
+                               constants_.layer[0].scale, columns, centred.matrix().from(0, r));
+        transpose_into(z.from(i, k), centred.matrix(), columns.size(), kLanes<T>);
+      }
     const Span all{0, features_.width};
     for (Index c = 0; c < all.runs(kTile); ++c) {
       const Span columns = all.run(c, kTile);

@@ -28,12 +28,20 @@ struct PackedMatrix {
   DSTL_SHARED Vector<T>* at(Index across, Index depth) const {
     return data + std::size_t(across) / kLanes<T> * pitch + depth;
   }
-  DSTL_SHARED T& element(Index across, Index depth) const {
-    return reinterpret_cast<T*>(at(across, depth))[std::size_t(across) % kLanes<T>];
+  // `more` lanes on, which stay within the strip. If constant, they cost no address arithmetic.
+  DSTL_SHARED T& element(Index across, Index depth, int more = 0) const {
+    return reinterpret_cast<T*>(at(across, depth))[std::size_t(across) % kLanes<T> + more];
   }
   DSTL_SHARED PackedMatrix from(Index across, Index depth) const {
     return {at(across, depth), pitch};
   }
+};
+
+// Room on the stack for a matrix.
+template <class T, Index Across, Index Depth>
+struct LocalMatrix {
+  Vector<T> storage[Across / kLanes<T> * (Depth | 1)];
+  DSTL_SHARED PackedMatrix<T> matrix() { return {storage, Depth | 1}; }
 };
 
 // Row counts are padded to this, a whole number of vectors and of register blocks on any machine.
@@ -58,7 +66,6 @@ DSTL_SHARED void multiply_strips(PackedMatrix<T> a, PackedMatrix<T> b, Index row
     const T* left = &a.element(row, 0);
     const Vector<T>* right = b.at(column, 0);
     Vector<typename Accumulator<T>::Type> sum[kBlockRows][Count] = {};
-#pragma GCC unroll 2
     for (Index k = 0; k < depth; ++k, left += kLanes<T>, ++right) {
       DSTL_UNROLL
       for (int r = 0; r < kBlockRows; ++r) {

@@ -1,10 +1,7 @@
-// The first step of a tile: from z zᵀ to distances, kernels and slopes, in place and in cache.
+// The first step of a panel: from a tile's distances to its kernels and slopes, in place.
 #pragma once
 
-#include "common/pair.h"
-#include "cpu/pairs/differences.h"
-#include "cpu/pairs/tiling.h"
-#include "cpu/runtime/exponential.h"
+#include "cpu/pairs/distances.h"
 
 namespace dstl::DSTL_ISA {
 
@@ -18,18 +15,22 @@ class PairForward {
     [[maybe_unused]] const FlushSubnormals flush;
     const Span columns = pass_.weights.common_columns(tile_.rows[0], tile_.rows[1]);
     each_band(tile_.rows[0], tile_.rows[1], [&](Span across, Span down) {
-      for (int l = 0; l < constants_.layers; ++l) multiply_rows(l, across, down);
+      for (int l = 0; l < constants_.layers; ++l)
+        Distances<T>(pass_, l).multiply(across, down,
+                                        pass_.slopes(panel_, l, 0, across.begin, down.begin));
 
-      V storage[kMaxBlock * kMaxBlock / kLanes<T>];
-      const PackedMatrix<T> weight{storage, down.size()}, matrix = pass_.weights.matrix;
+      Vector<T> storage[kMaxBlock * kMaxBlock / kLanes<T>];
+      const PackedMatrix<T> weight{storage, down.size()}, w = pass_.weights.matrix;
       if (constants_.has_mmd)
-        multiply_into(weight, matrix.from(down.begin, columns.begin),
-                      matrix.from(across.begin, columns.begin), down.size(), across.size(),
+        multiply_into(weight, w.from(down.begin, columns.begin),
+                      w.from(across.begin, columns.begin), down.size(), across.size(),
                       columns.size());
 
       // A square on the diagonal holds both (i, j) and (j, i). The rest stands for its mirror too.
       const Index square = tile_.on_diagonal() ? kRowStep : 0;
       const Span rest{across.begin + square, across.end};
+      for (Index i = 0; pass_.problem.pairs == DISTINCT_PAIRS && i < square; ++i)
+        weight.element(i, i) = 0;
       if (square) tile_.sums.add(evaluate({across.begin, rest.begin}, down, weight));
       if (rest.size() == 0) return;
       tile_.sums.add(evaluate(rest, down, weight.from(square, 0)), 2);
@@ -42,20 +43,6 @@ class PairForward {
 
  private:
   using V = Vector<T>;
-  static constexpr int kRows = 4;  // vectors of pairs whose kernels are evaluated in step
-  using Pairs = Pack<V, kRows>;
-  using Mask = std::uint64_t;  // a bit for each of Pairs
-
-  void multiply_rows(int l, Span across, Span down) const {
-    const LayerMemory<T>& layer = pass_.layer[l];
-    const PackedMatrix<T> products = pass_.slopes(panel_, l, 0, across.begin, down.begin);
-    if (layer.splits == 0)
-      multiply_into(products, layer.by_row.from(down.begin, 0), layer.by_row.from(across.begin, 0),
-                    down.size(), across.size(), pass_.features[l].width);
-    for (int s = 1; s < layer.splits; ++s)
-      add_into(products, layer.partial[s].from(across.begin, down.begin), across.size(),
-               down.size());
-  }
 
   Sums evaluate(Span across, Span down, PackedMatrix<T> weight) {
     const int layers = constants_.layers;
@@ -66,15 +53,19 @@ class PairForward {
 
     WideSum<T> mmd, coral, coral_magnitude;
     for (Index j = 0; j < across.size(); j += kLanes<T>)
-      for (Index i = 0; i < down.size(); i += kRows) {
+      for (Index i = 0; i < down.size(); i += kPairRows) {
         const Index row = down.begin + i, column = across.begin + j;
-        const auto slot = [&](int l) -> Pairs& {
-          return *reinterpret_cast<Pairs*>(slopes[l].at(j, i));
+        const auto slot = [&](int l) -> Pairs<T>& {
+          return *reinterpret_cast<Pairs<T>*>(slopes[l].at(j, i));
         };
-        Pairs coral_slope{};
+        Pairs<T> coral_slope{};
         if (has_coral) {
           CoralSums<V> sums{};
-          coral_slope = coral_slopes(row, column, slot(0), sums);
+          DSTL_UNROLL
+          for (int r = 0; r < kPairRows; ++r) {
+            const V both = load(pass_.coral_weight + column) * pass_.coral_weight[row + r];
+            coral_slope[r] = coral_pair(constants_, slot(0)[r], both, sums);
+          }
           coral.add(sums.sum);
           coral_magnitude.add(sums.magnitude);
         }
@@ -82,13 +73,15 @@ class PairForward {
           slot(0) = coral_slope;
           continue;
         }
-        Mask close[MAX_LAYERS];
-        for (int l = 0; l < layers; ++l) close[l] = find_distances(l, row, column, slot(l));
-        mmd.add(mmd_term<SimdMath<T>>(constants_, *reinterpret_cast<Pairs*>(weight.at(j, i)), slot,
-                                      [&](int l, const Pairs& value) { slot(l) = value; }));
+        PairMask close[MAX_LAYERS];
+        for (int l = 0; l < layers; ++l)
+          close[l] = Distances<T>(pass_, l).finish(row, column, slot(l));
+        mmd.add(mmd_term<SimdMath<T>>(constants_, *reinterpret_cast<Pairs<T>*>(weight.at(j, i)),
+                                      slot,
+                                      [&](int l, const Pairs<T>& value) { slot(l) = value; }));
         if (has_coral) {
           DSTL_UNROLL
-          for (int r = 0; r < kRows; ++r) slot(0)[r] += coral_slope[r];
+          for (int r = 0; r < kPairRows; ++r) slot(0)[r] += coral_slope[r];
         }
         for (int l = 0; l < layers; ++l)
           if (close[l]) extract_close_pairs(l, row, column, close[l], slot(l));
@@ -96,65 +89,14 @@ class PairForward {
     return {mmd.total(), coral.total(), coral_magnitude.total()};
   }
 
-  DSTL_SHARED Pairs coral_slopes(Index row, Index column, const Pairs& products,
-                                 CoralSums<V>& sums) const {
-    const CoralRow<T*>& all = pass_.coral;
-    const CoralRow<V> partners{load(all.weight + column), load(all.fraction + column),
-                               load(all.gap_projection + column)};
-    Pairs slope;
-    DSTL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const CoralRow<T> own{all.weight[row + r], all.fraction[row + r],
-                            all.gap_projection[row + r]};
-      slope[r] = coral_term(constants_, products[r], own, partners, sums);
-    }
-    return slope;
-  }
-
-  // Turns products into distances, and returns which pairs are close. A row is close to itself. A
-  // padding row is close to nothing, since its distance to any row is the sum of their norms.
-  DSTL_SHARED Mask find_distances(int l, Index row, Index column, Pairs& slot) const {
-    const T* const norm = pass_.layer[l].norm;
-    const V column_norms = load(norm + column);
-    Mask close = 0;
-    DSTL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const V norms = column_norms + norm[row + r];
-      const V distance = greater(norms - 2 * slot[r], V{});
-      close |= Mask(lanes_below<T>(distance, close_limit(norms, constants_.layer[l])))
-               << r * kLanes<T>;
-      slot[r] = distance;
-    }
-    if (close) correct_distances(l, row, column, close, slot);
-    return close;
-  }
-
-  template <class Visit>
-  DSTL_SHARED static void each_pair(Index row, Index column, Mask mask, Pairs& slot, Visit visit) {
-    for (; mask; mask &= mask - 1) {
-      const unsigned bit = __builtin_ctzll(mask);
-      visit(row + bit / kLanes<T>, column + bit % kLanes<T>, reinterpret_cast<T*>(&slot)[bit]);
-    }
-  }
-
-  __attribute__((noinline)) void correct_distances(int l, Index row, Index column, Mask close,
-                                                   Pairs& slot) const {
-    const Index width = pass_.features[l].width;
-    const T scale = constants_.layer[l].scale;
-    each_pair(row, column, close, slot, [&](Index i, Index j, T& distance) {
-      distance =
-          i == j ? 0 : exact_distance(pass_.given_row(l, i), pass_.given_row(l, j), width, scale);
-    });
-  }
-
-  // Takes close pairs out of G. That includes the diagonal: z_i − z_i is 0, but the product would
-  // leave the rounding error of its large slope.
-  __attribute__((noinline)) void extract_close_pairs(int l, Index row, Index column, Mask close,
-                                                     Pairs& slot) {
+  // Moves close pairs from G to the tile's list. The diagonal is dropped: z_i − z_i is 0, but the
+  // product would leave the rounding error of its large slope.
+  __attribute__((noinline)) void extract_close_pairs(int l, Index row, Index column, PairMask close,
+                                                     Pairs<T>& slopes) {
     ClosePair<T>* const list = tile_.close_pairs(l);
     const Index first_column = tile_.rows[0].begin, first_row = tile_.rows[1].begin;
     int count = tile_.close_count[l];
-    each_pair(row, column, close, slot, [&](Index i, Index j, T& slope) {
+    each_pair<T>(row, column, close, slopes, [&](Index i, Index j, T& slope) {
       if (i < j)
         list[count++] = {{std::uint16_t(j - first_column), std::uint16_t(i - first_row)}, slope};
       slope = 0;

@@ -2,54 +2,22 @@
 #pragma once
 
 #include "common/calibration.h"
-#include "cpu/runtime/scratch.h"
-#include "cpu/runtime/simd.h"
-#include "cpu/runtime/threads.h"
+#include "cpu/runtime/features.h"
 
 namespace dstl::DSTL_ISA {
-
-// Threads share out features in whole cache lines.
-constexpr Index kFeatureStep = 16;
-
-// A layer's rows as the caller gave them, and what centres them.
-template <class T>
-struct Features {
-  const Batch* batch;
-  const FeaturePair* layer;
-  Index width;
-  // Each domain's centre, as a rounded value and the rest. The rounding error alone can be larger
-  // than the spread of features that lie far from the origin.
-  T* centre[2];
-  T* centre_rest[2];
-  T* gap;  // source mean − target mean
-
-  DSTL_SHARED const T* row(Index i) const {
-    return static_cast<const T*>(layer->features[batch->domain_of(i)]) + offset(i);
-  }
-  DSTL_SHARED T* gradient(Index i) const {
-    return static_cast<T*>(layer->gradient[batch->domain_of(i)]) + offset(i);
-  }
-  DSTL_SHARED Index offset(Index i) const { return batch->within_domain(i) * width; }
-
-  // `count` features from k on of a row of this domain, less its centre. Other lanes are 0.
-  DSTL_SHARED Vector<T> centred(const T* row, Domain domain, Index k, Index count) const {
-    return load(row + k, count) - load(centre[domain] + k) - load(centre_rest[domain] + k);
-  }
-};
-
 namespace detail {
 
 // Adds Σ(x − origin) over `Count` rows to `sums`, and returns the lanes of Σ‖x − origin‖².
-template <int Count, class T>
-DSTL_SHARED Vector<double> add_offsets(const T* rows, const T* origin, Index width, Span columns,
-                                       double* sums) {
+template <int Count, class Input>
+DSTL_SHARED Vector<double> add_offsets(const Input* rows, const Input* origin, Index width,
+                                       Span columns, double* sums) {
   Vector<double> squares[Count] = {};
   each_vector<double>(columns, [&](Index k, auto count) {
-    const Vector<double> base = load_as_double(origin + k, count);
+    const Vector<double> base = load_as<double>(origin + k, count);
     Vector<double> sum = load(sums + k);
     DSTL_UNROLL
     for (int r = 0; r < Count; ++r) {
-      const Vector<double> offset = load_as_double(rows + r * width + k, count) - base;
+      const Vector<double> offset = load_as<double>(rows + r * width + k, count) - base;
       sum += offset;
       squares[r] += offset * offset;
     }
@@ -74,56 +42,62 @@ void sum_offsets(const Features<T>& features, Span rows, Span columns, PartialMo
     std::fill_n(sums + columns.begin, round_up(columns.size(), kFeatureStep), 0.0);
     const Index first = domain * features.batch->rows[kSource];
     const Index end = lesser(rows.end, first + features.batch->rows[domain]);
-    const T* const origin = features.row(first);
     Vector<double> squares{};
-    Index i = greater(rows.begin, first);
-    for (; i + 8 <= end; i += 8)
-      squares += add_offsets<8>(features.row(i), origin, features.width, columns, sums);
-    for (; i < end; ++i)
-      squares += add_offsets<1>(features.row(i), origin, features.width, columns, sums);
+    features.with_row(first, [&](auto* origin) {
+      Index i = greater(rows.begin, first);
+      for (; i + 8 <= end; i += 8)
+        squares += add_offsets<8>(origin + (i - first) * features.width, origin, features.width,
+                                  columns, sums);
+      for (; i < end; ++i)
+        squares += add_offsets<1>(origin + (i - first) * features.width, origin, features.width,
+                                  columns, sums);
+    });
     partial.moments.scatter[domain] = sum_lanes<double>(squares);
   }
 }
 
 // From the sums over all rows to the centres of these columns, and their part of the moments.
 template <class T>
-void find_centres(const Features<T>& features, bool has_mmd, Span columns,
+void find_centres(const Features<T>& features, bool is_radial, Span columns,
                   PartialMoments& partial) {
   const Batch& batch = *features.batch;
   const Index padded = round_up(columns.size(), kFeatureStep);
   for (const Domain domain : {kSource, kTarget}) {
-    const T* const origin = features.row(domain * batch.rows[kSource]);
     const double inverse_rows = 1.0 / batch.rows[domain];
     double* const sums = partial.sums[domain];
     Vector<double> shift{};
-    each_vector<double>(columns, [&](Index k, Index count) {
-      const Vector<double> sum = load(sums + k);
-      shift += sum * sum * inverse_rows;
-      store(sums + k, load_as_double(origin + k, count) + sum * inverse_rows);
+    features.with_row(domain * batch.rows[kSource], [&](auto* origin) {
+      each_vector<double>(columns, [&](Index k, auto count) {
+        const Vector<double> sum = load(sums + k);
+        shift += sum * sum * inverse_rows;
+        store(sums + k, load_as<double>(origin + k, count) + sum * inverse_rows);
+      });
     });
     partial.moments.scatter[domain] -= sum_lanes<double>(shift);
   }
 
-  const double *const source_mean = partial.sums[kSource], *const target_mean =
-                                                               partial.sums[kTarget];
-  Vector<double> gap{};
-  each_vector<double>(columns, [&](Index k, Index) {
-    const Vector<double> difference = load(source_mean + k) - load(target_mean + k);
-    gap += difference * difference;
-  });
-  partial.moments.gap = sum_lanes<double>(gap);
-  for (Index k = columns.begin; k < columns.begin + padded; ++k)
-    features.gap[k] = T(source_mean[k] - target_mean[k]);
-
-  for (const Domain domain : {kSource, kTarget}) {
-    T *const rounded = features.centre[domain], *const rest = features.centre_rest[domain];
-    const double target_fraction = fraction_of_target_mean(batch, has_mmd, domain);
-    for (Index k = columns.begin; k < columns.begin + padded; ++k) {
-      const double centre = blend(source_mean[k], target_mean[k], target_fraction);
-      rounded[k] = T(centre);
-      rest[k] = T(centre - T(centre));
-    }
+  const auto set = [](Centre<T> centre, Index k, Vector<double> value) {
+    using Narrow = Vector<T, kLanes<double>>;
+    const Narrow rounded = __builtin_convertvector(value, Narrow);
+    std::memcpy(centre.rounded + k, &rounded, sizeof rounded);
+    const Narrow rest =
+        __builtin_convertvector(value - load_as<double>(centre.rounded + k), Narrow);
+    std::memcpy(centre.rest + k, &rest, sizeof rest);
+  };
+  const double target_fraction = double(batch.rows[kTarget]) / batch.total_rows();
+  Vector<double> gap{}, mean_square{};
+  for (Index k = columns.begin; k < columns.begin + padded; k += kLanes<double>) {
+    const Vector<double> source = load(partial.sums[kSource] + k),
+                         target = load(partial.sums[kTarget] + k);
+    const Vector<double> pooled = source + (target - source) * target_fraction;
+    gap += (source - target) * (source - target);
+    mean_square += pooled * pooled;
+    set(features.pooled, k, is_radial ? pooled : Vector<double>{});
+    if (features.mean[kSource].rounded)
+      set(features.mean[kSource], k, source), set(features.mean[kTarget], k, target);
   }
+  partial.moments.gap = sum_lanes<double>(gap);
+  partial.moments.mean_square = sum_lanes<double>(mean_square);
 }
 
 }  // namespace detail
@@ -131,13 +105,16 @@ void find_centres(const Features<T>& features, bool has_mmd, Span columns,
 // Sums are taken relative to each domain's first row. That needs no second pass, loses nothing to
 // a distant mean, and gives exactly 0 for equal rows. A NaN or an infinity ends up in the scatter.
 template <class T>
-Moments find_moments(const Batch& batch, int l, bool has_mmd, bool split_features, ThreadTeam team,
-                     Scratch& scratch, Features<T>& result) {
+Moments find_moments(const Problem& problem, const Batch& batch, int l, bool split_features,
+                     ThreadTeam team, Scratch& scratch, Features<T>& result) {
   const Index width = batch.layer[l].width, padded = round_up(width, kFeatureStep);
   const Span rows{0, batch.total_rows()}, columns{0, width};
-  const auto vector = [&] { return scratch.take<T>(padded); };
+  const auto centre = [&](bool is_needed) {
+    return is_needed ? Centre<T>{scratch.take<T>(padded), scratch.take<T>(padded)} : Centre<T>{};
+  };
+  const bool has_coral = problem.coral_weight != 0, is_radial = problem.kernel[l].is_radial();
   const Features<T> features = result = {
-      &batch, &batch.layer[l], width, {vector(), vector()}, {vector(), vector()}, vector()};
+      &batch, &batch.layer[l], width, centre(true), {centre(has_coral), centre(has_coral)}};
 
   team = team.for_work(kPassOperations * rows.size() * width);
   const int copies = split_features ? 1 : team.threads;
@@ -148,7 +125,7 @@ Moments find_moments(const Batch& batch, int l, bool has_mmd, bool split_feature
     detail::PartialMoments& partial = partials[thread] = {{first, first + padded}, {}};
     detail::sum_offsets(features, split_features ? rows : own, split_features ? own : columns,
                         partial);
-    if (split_features) detail::find_centres(features, has_mmd, own, partial);
+    if (split_features) detail::find_centres(features, is_radial, own, partial);
   });
 
   for (int thread = 1; thread < team.threads; ++thread)
@@ -156,7 +133,7 @@ Moments find_moments(const Batch& batch, int l, bool has_mmd, bool split_feature
   if (!split_features) {
     for (int copy = 1; copy < copies; ++copy)
       for (Index k = 0; k < 2 * padded; ++k) sums[k] += sums[copy * 2 * padded + k];
-    detail::find_centres(features, has_mmd, columns, partials[0]);
+    detail::find_centres(features, is_radial, columns, partials[0]);
   }
   return partials[0].moments;
 }

@@ -7,95 +7,23 @@
 //   gradient  A task owns a block of rows and a run of features, and adds to their gradient.
 //
 // Few rows of many features make a single panel. There each thread keeps to its own features from
-// the moments to the gradient, and only z zᵀ and G cross between caches.
+// the moments to the gradient, and only r rᵀ and G cross between caches.
 #pragma once
 
-#include "cpu/gemm/pack.h"
+#include <numeric>
+
 #include "cpu/pairs/forward.h"
 #include "cpu/pairs/gradient.h"
+#include "cpu/pairs/pack.h"
 
 namespace dstl::DSTL_ISA {
+
+// What needs_full_products asks of a layer with 16-bit products. It is all 0 for any other.
+struct RoundingEstimate {
+  double relative_error, terms, mean_norm;
+};
+
 namespace detail {
-
-// Packs a run of features at a time, and adds its products while it is still in L1.
-template <class T>
-void pack_and_multiply(const PairPass<T>& pass, int l, Span columns, Packed<T> z,
-                       PackedMatrix<T> products) {
-  const Span rows{0, pass.tiling.rows};
-  const Index block = pass.tiling.block;
-  for (Index s = 0; s < columns.runs(kDepthBlock); ++s) {
-    const Span run = columns.run(s, kDepthBlock);
-    pack(pass.features[l], pass.constants.layer[l].scale, pass.weights.order, rows, run, z);
-    for (Index i = 0; i < rows.runs(block); ++i)
-      for (Index j = i; j < rows.runs(block); ++j) {
-        if (pass.weights.has_zero_weight(rows.run(j, block), rows.run(i, block))) continue;
-        each_band(rows.run(j, block), rows.run(i, block), [&](Span across, Span down) {
-          multiply_into(products.from(across.begin, down.begin), z.by_row.from(down.begin, 0),
-                        z.by_row.from(across.begin, 0), down.size(), across.size(), run.size(),
-                        s > 0);
-        });
-      }
-  }
-}
-
-template <class T>
-void prepare_layer(PairPass<T>& pass, int l, Scratch& scratch) {
-  const Tiling& tiling = pass.tiling;
-  const Batch& batch = pass.batch;
-  const Index width = pass.features[l].width, rows = tiling.rows;
-  const bool split_features = tiling.splits_features(batch, l);
-  LayerMemory<T>& layer = pass.layer[l];
-  layer.slopes[0] = PackedMatrix<T>::take(scratch, tiling.panel, tiling.panel);
-  if (batch.wants_gradient()) {
-    layer.by_feature = PackedMatrix<T>::take(scratch, width, rows);
-    if (rows > tiling.panel)
-      layer.slopes[1] = PackedMatrix<T>::take(scratch, tiling.panel, tiling.panel);
-  }
-
-  // For each split: the norms of all rows, then their products with the gap.
-  const int copies = split_features ? tiling.team.threads : 1;
-  double* const sums = scratch.take<double>(copies * 2 * rows);
-  const bool with_gap = pass.constants.has_coral && pass.constants.has_mmd;
-  const auto packed = [=, by_feature = layer.by_feature](PackedMatrix<T> by_row, int copy,
-                                                         Span own) {
-    double* const norm = sums + copy * 2 * rows;
-    std::fill(norm + own.begin, norm + own.end, 0);
-    std::fill(norm + rows + own.begin, norm + rows + own.end, 0);
-    return Packed<T>{by_row, by_feature, norm, with_gap ? norm + rows : nullptr};
-  };
-
-  if (split_features) {
-    layer.splits = copies;
-    layer.partial = scratch.take<PackedMatrix<T>>(copies);
-    for (int s = 0; s < copies; ++s)
-      layer.partial[s] = s ? PackedMatrix<T>::take(scratch, rows, rows) : layer.slopes[0];
-    const PackedMatrix<T> runs = PackedMatrix<T>::take(scratch, copies * rows, kDepthBlock);
-    tiling.team.split(width, kFeatureStep, [=, &pass, partial = layer.partial](Span own, int s) {
-      pack_and_multiply(pass, l, own, packed(runs.from(s * rows, 0), s, {0, rows}), partial[s]);
-    });
-    for (int s = 1; s < copies; ++s)
-      for (Index i = 0; i < (with_gap ? 2 : 1) * rows; ++i) sums[i] += sums[s * 2 * rows + i];
-  } else {
-    layer.by_row = PackedMatrix<T>::take(scratch, rows, round_up(width, kLanes<T>));
-    tiling.team.for_work(kPassOperations * rows * width)
-        .each(ceil_div(rows, tiling.block), [&](Index b, int) {
-          const Span own = Span{0, rows}.run(b, tiling.block);
-          pack(pass.features[l], pass.constants.layer[l].scale, pass.weights.order, own, {0, width},
-               packed(layer.by_row, 0, own));
-        });
-  }
-  std::copy_n(sums, rows, layer.norm = scratch.take<T>(rows));
-
-  if (!pass.constants.has_coral) return;
-  CoralRow<T*>& coral =
-      pass.coral = {scratch.zeros<T>(rows), scratch.zeros<T>(rows), scratch.zeros<T>(rows)};
-  for (Index i = 0; i < batch.total_rows(); ++i) {
-    const CoralRow<T> row = coral_row(batch, pass.constants, batch.domain_of(i), T(sums[rows + i]));
-    coral.weight[i] = row.weight;
-    coral.fraction[i] = row.fraction;
-    coral.gap_projection[i] = row.gap_projection;
-  }
-}
 
 // Lists the tiles whose pairs have any weight and returns their number.
 template <class T>
@@ -117,7 +45,7 @@ Index list_tiles(const PairPass<T>& pass, const Panel& panel, ClosePair<T>* clos
 
 template <class T>
 void panel_gradient(const PairPass<T>& pass, const Panel panel, const Tile<T>* tiles, Index count,
-                    const GradientWorkspace<T>* workspaces) {
+                    GradientWorkspace<T>* workspaces) {
   const Tiling& tiling = pass.tiling;
   const Index block = tiling.block, first_side = panel.rows[0].runs(block);
   const Index blocks = first_side + (panel.sides() - 1) * panel.rows[1].runs(block);
@@ -126,20 +54,22 @@ void panel_gradient(const PairPass<T>& pass, const Panel panel, const Tile<T>* t
   const bool few_blocks = blocks % threads && blocks < 8 * threads;
 
   tiling.team.each(threads, [=, &pass](Index, int thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
     for (int l = 0; l < pass.constants.layers; ++l) {
       const Span all{0, pass.features[l].width};
       const bool split = pass.layer[l].splits || (few_blocks && all.size() >= 64 * threads);
       const Span own = split ? all.part(thread, threads, kFeatureStep) : all;
-      // Runs of features that stay in L2 with their gradient.
-      constexpr Index kRun = 1536 / sizeof(T);
+      const Index run = kGradientRun<T>;
       for (Index b = split ? 0 : thread; b < blocks; b += split ? 1 : threads) {
         const int side = b >= first_side;
         const Span rows = panel.rows[side].run(b - side * first_side, block);
-        const PairGradient<T> gradient(pass, panel, l, side, rows, workspaces[thread]);
-        for (Index r = 0; r < own.runs(kRun); ++r) {
-          gradient.add_products(own.run(r, kRun));
+        // Each row is first met on side 0 of the top row of panels, unless another rank has that.
+        const bool is_first = side == 0 && panel.rows[1].begin == 0 && pass.plan.ranks == 1;
+        const PairGradient<T> gradient(pass, panel, l, side, rows, is_first, workspaces[thread]);
+        for (Index r = 0; r < own.runs(run); ++r) {
+          gradient.add_products(own.run(r, run));
           for (const Tile<T>* tile = tiles; tile != tiles + count; ++tile)
-            if (tile->close_count[l]) gradient.add_close_pairs(*tile, own.run(r, kRun));
+            if (tile->close_count[l]) gradient.add_close_pairs(*tile, own.run(r, run));
         }
       }
     }
@@ -149,13 +79,21 @@ void panel_gradient(const PairPass<T>& pass, const Panel panel, const Tile<T>* t
 }  // namespace detail
 
 template <class T>
-Sums sum_pairs(PairPass<T> pass, Scratch& scratch) {
+Sums sum_pairs(PairPass<T>& pass, Scratch& scratch, RoundingEstimate* rounding) {
   const Tiling& tiling = pass.tiling;
-  Index widest = 0, tile_work = 64;
+  Index tile_work = 64;
   for (int l = 0; l < pass.constants.layers; ++l) {
-    detail::prepare_layer(pass, l, scratch);
-    widest = greater(widest, pass.features[l].width);
+    const bool has_mirror = pass.batch.wants_gradient() && tiling.rows > tiling.panel;
+    for (int side = 0; side <= has_mirror; ++side)
+      pass.layer[l].slopes[side] = PackedMatrix<T>::take(scratch, tiling.panel, tiling.panel);
+    LayerPacker<T>(pass, l, scratch).run();
     if (!pass.layer[l].splits) tile_work += 2 * pass.features[l].width;
+  }
+  if (pass.constants.has_coral) {
+    pass.coral_weight = scratch.zeros<T>(tiling.rows);
+    for (const Domain domain : {kSource, kTarget})
+      std::fill_n(pass.coral_weight + domain * pass.batch.rows[kSource], pass.batch.rows[domain],
+                  T(covariance_weight(pass.batch, domain)));
   }
   const Index blocks = ceil_div(tiling.panel, tiling.block), pairs = tiling.panel * tiling.panel;
   Tile<T>* const tiles = scratch.take<Tile<T>>(blocks * blocks);
@@ -163,12 +101,15 @@ Sums sum_pairs(PairPass<T> pass, Scratch& scratch) {
   GradientWorkspace<T>* const workspaces = scratch.take<GradientWorkspace<T>>(tiling.team.threads);
   for (int thread = 0; thread < tiling.team.threads; ++thread)
     workspaces[thread] = {scratch.take<Neighbour<T>>(tiling.block * kMaxBlock),
-                          scratch.take<T>(widest)};
+                          PackedMatrix<T>::take(scratch, kGradientRun<T>, tiling.block),
+                          QuantisedMatrix::take(scratch, tiling.block, tiling.panel, tiling.block),
+                          {}};
 
   Sums sums{};
   const Span all{0, tiling.rows};
-  for (Index i = 0; i < all.runs(tiling.panel); ++i)
+  for (Index i = 0, number = 0; i < all.runs(tiling.panel); ++i)
     for (Index j = i; j < all.runs(tiling.panel); ++j) {
+      if (!pass.plan.covers(number++)) continue;
       const Panel panel{{all.run(j, tiling.panel), all.run(i, tiling.panel)}};
       const Index count = detail::list_tiles(pass, panel, close, tiles);
       tiling.team.for_work(2 * pairs * tile_work).each(count, [=, &pass](Index t, int) {
@@ -178,7 +119,43 @@ Sums sum_pairs(PairPass<T> pass, Scratch& scratch) {
       if (pass.batch.wants_gradient())
         detail::panel_gradient(pass, panel, tiles, count, workspaces);
     }
+
+  for (int l = 0; l < pass.constants.layers; ++l) {
+    if (pass.layer[l].form != Form::kHalfProducts) continue;
+    rounding[l].relative_error = workspaces[0].slopes.relative_error();
+    for (int thread = 0; thread < tiling.team.threads; ++thread)
+      rounding[l].terms += workspaces[thread].terms[l];
+    rounding[l].mean_norm =
+        std::accumulate(pass.layer[l].norm, pass.layer[l].norm + tiling.rows, 0.0) / tiling.rows;
+  }
   return sums;
+}
+
+// In multiples of its unit.
+template <class T>
+double square_norm_of_gradient(const Features<T>& features, T unit, ThreadTeam team,
+                               Scratch& scratch) {
+  const Index rows = features.batch->total_rows();
+  if (!features.batch->wants_gradient()) return 0;
+  team = team.for_work(kPassOperations * rows * features.width / 4);
+  double* const partials = scratch.take<double>(team.threads);
+  team.split(rows, 1, [&](Span own, int thread) {
+    const T inverse = 1 / unit;
+    WideSum<T> total;
+    for (Index i = own.begin; i < own.end; ++i) {
+      Bundle<T, 4> sum = 0;
+      for (Index k = 0; k < features.width; k += sum.kSize) {
+        const auto value = Bundle<T, 4>::of([&, row = features.gradient(i) + k](int v) {
+          return load(row + v * kLanes<T>, greater<Index>(0, features.width - k - v * kLanes<T>)) *
+                 inverse;
+        });
+        sum = sum + value * value;
+      }
+      total.add((sum.part[0] + sum.part[1]) + (sum.part[2] + sum.part[3]));
+    }
+    partials[thread] = total.total();
+  });
+  return std::accumulate(partials, partials + team.threads, 0.0);
 }
 
 }  // namespace dstl::DSTL_ISA

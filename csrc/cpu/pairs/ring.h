@@ -6,44 +6,44 @@
 
 #include "common/pair.h"
 #include "cpu/pairs/differences.h"
-#include "cpu/pairs/moments.h"
 #include "cpu/runtime/exponential.h"
 
 namespace dstl::DSTL_ISA {
 
 template <class T>
-Sums sum_ring(const Batch& batch, const KernelConstants<T>& constants, const Features<T>& features,
+Sums sum_ring(const Batch& batch, const KernelConstants<T>& constants, const Features<T>* features,
               ThreadTeam team, Scratch& scratch) {
   using Partners = Pack<Vector<T>, kRingPartners>;
-  const Index width = features.width;
-  const T scale = constants.layer[0].scale, unit = constants.layer[0].gradient_unit;
-  team = team.for_work(4 * kPassOperations * batch.total_rows() * width);
+  team = team.for_work(4 * kPassOperations * batch.total_rows() * features[0].width);
   double* const partials = scratch.take<double>(team.threads);
 
   team.split(batch.total_rows(), 1, [&](Span rows, int thread) {
     WideSum<T> sum;
     for (Index first = rows.begin; first < rows.end; first += kLanes<T>) {
       const Index count = lesser<Index>(kLanes<T>, rows.end - first);
-      Neighbour<T> neighbours[kLanes<T>][kRingPartners];
-      Partners weight{}, slot{};
+      Partners weight{}, slot[MAX_LAYERS];
+      std::fill_n(slot, batch.layers, Partners{});
       for (Index r = 0; r < count; ++r)
         for (int p = 0; p < kRingPartners; ++p) {
           const Partner partner = ring_partner(batch, first + r, p);
-          neighbours[r][p].row = features.row(partner.row);
           weight[p][r] = T(partner.weight);
-          slot[p][r] = exact_distance(features.row(first + r), neighbours[r][p].row, width, scale);
+          for (int l = 0; l < batch.layers; ++l)
+            slot[l][p][r] =
+                exact_distance(features[l], first + r, partner.row, constants.layer[l].scale);
         }
       sum.add(mmd_term<SimdMath<T>>(
-          constants, weight, [&](int) { return slot; },
-          [&](int, const Partners& slopes) { slot = slopes; }));
+          constants, weight, [&](int l) { return slot[l]; },
+          [&](int l, const Partners& slopes) { slot[l] = slopes; }));
 
-      for (Index r = 0; batch.wants_gradient() && r < count; ++r) {
-        for (int p = 0; p < kRingPartners; ++p) neighbours[r][p].slope = slot[p][r];
-        T* const gradient = features.gradient(first + r);
-        exact_gradient(
-            features.row(first + r), neighbours[r], kRingPartners, width, scale,
-            [=](Index k, Index lanes, Vector<T> sum) { store(gradient + k, sum * unit, lanes); });
-      }
+      for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
+        for (Index r = 0; r < count; ++r) {
+          Neighbour<T> neighbours[kRingPartners];
+          for (int p = 0; p < kRingPartners; ++p)
+            neighbours[p] = {features[l].row(ring_partner(batch, first + r, p).row), slot[l][p][r]};
+          std::fill_n(features[l].gradient(first + r), features[l].width, 0);
+          add_exact_gradient(features[l], first + r, neighbours, kRingPartners,
+                             {0, features[l].width}, constants.layer[l]);
+        }
     }
     partials[thread] = sum.total();
   });

@@ -1,45 +1,55 @@
-// How the pairs of rows are cut up, and what the two steps of panels.h share.
+// How the pairs of rows are cut up, and what the steps of a pass over them share.
 #pragma once
 
 #include <cmath>
 
 #include "common/calibration.h"
-#include "cpu/pairs/moments.h"
+#include "cpu/gemm/quantised.h"
+#include "cpu/pairs/groups.h"
 #include "cpu/pairs/weights.h"
 
 namespace dstl::DSTL_ISA {
 
 // Three strips of this depth fit in L1.
 constexpr Index kMaxBlock = 96;
+constexpr Index kMaxPanelBlocks = 64;
+// Up to this many features, differences cost little more than products, and no pair is ever close.
+constexpr Index kMaxDifferenceWidth = 12;
 
 // Rows are cut into blocks, a pair of blocks is a tile, and a square of tiles is a panel.
 struct Tiling {
   ThreadTeam team;
   Index rows;  // padded to kRowStep
-  Index block, panel;
+  Index block;
+  Index panel;  // 0 if tiles are reduced one by one
 
-  Tiling(const Batch& batch, ThreadTeam offered) : rows(round_up(batch.total_rows(), kRowStep)) {
-    constexpr double kKernelAsFeatures = 16;  // a pair's kernel costs as much as so many
-    double width = 0;
+  static Tiling of_lone_tiles(const Batch& batch, double work_per_pair, ThreadTeam offered) {
+    const Index rows = round_up(batch.total_rows(), kRowStep);
+    double width = work_per_pair;
+    constexpr double kKernelAsFeatures = 16;  // a pair's kernel costs as much as so many features
     for (int l = 0; l < batch.layers; ++l) width += batch.layer[l].width + kKernelAsFeatures;
-    team = offered.for_work(rows * (3 * rows + 3 * kPassOperations) * width * 12 / kLanes<float>);
+    const double work = rows * (3 * rows + 3 * kPassOperations) * width * 12 / kLanes<float>;
+    return {offered.for_work(work), rows, kMaxBlock, 0};
+  }
 
+  static Tiling of_panels(const Batch& batch, ThreadTeam offered) {
+    Tiling tiling = of_lone_tiles(batch, 0, offered);
+    const Index rows = tiling.panel = tiling.rows, threads = tiling.team.threads;
     // A panel has enough tiles for every thread, and is no larger, so that it stays in cache.
-    const Index most = kMaxBlock * lesser<Index>(16, 2 + 3 * std::sqrt(team.threads));
-    const Index panels = ceil_div(rows, most), even = ceil_div(rows, panels);
+    const Index most = kMaxBlock * lesser<Index>(16, 2 + 3 * std::sqrt(threads));
     // Blocks go round-robin. LMMD's source blocks cost less than its target blocks, so each thread
     // gets two if possible.
-    const Index multiple = team.threads == 1 || splits_features(batch, 0) ? 1 : 2 * team.threads;
-    block = rows > most
-                ? kMaxBlock
-                : round_up(ceil_div(rows, round_up(ceil_div(rows, kMaxBlock), multiple)), kRowStep);
-    panel = lesser(rows, round_up(even, block));
+    const Index multiple = threads == 1 || tiling.splits_features(batch, 0) ? 1 : 2 * threads;
+    const Index blocks = lesser(kMaxPanelBlocks, round_up(ceil_div(rows, kMaxBlock), multiple));
+    if (rows <= most) tiling.block = round_up(ceil_div(rows, blocks), kRowStep);
+    tiling.panel = lesser(rows, round_up(ceil_div(rows, ceil_div(rows, most)), tiling.block));
+    return tiling;
   }
 
   // Threads that split the rows must exchange z, N × d. Where that is the larger, they split the
   // features and exchange their partial sums of z zᵀ.
   bool splits_features(const Batch& batch, int l) const {
-    return rows <= 5 * kMaxBlock &&
+    return panel > 0 && rows <= 5 * kMaxBlock &&
            2 * batch.layer[l].width >= greater(rows, 2 * kFeatureStep) * team.threads;
   }
 };
@@ -69,28 +79,67 @@ struct alignas(64) Tile {
   ClosePair<T>* close_pairs(int l) const { return close + l * rows[0].size() * rows[1].size(); }
 };
 
+// How a layer's distances and gradient are found.
+enum class Form { kProducts, kHalfProducts, kDifferences };
+
+// An operand of the large products, of which one member is in use.
 template <class T>
-struct LayerMemory {
-  PackedMatrix<T> by_row, by_feature;  // see Packed
-  PackedMatrix<T> slopes[2];           // a side's own rows across, their partners in depth
-  T* norm;
-  // Where the threads split the features: their split-K partials of z zᵀ, of which the first is
-  // slopes[0].
-  int splits;
+struct Operand {
+  PackedMatrix<T> full;
+  QuantisedMatrix half;
+
+  Operand from(Index across, Index depth) const {
+    return full.data ? Operand{full.from(across, depth), {}}
+                     : Operand{{}, half.from(across, depth)};
+  }
+
+  // The products of the rows `down` with the rows `across`.
+  void gram_into(PackedMatrix<T> out, Span across, Span down, Index depth, bool add) const {
+    const auto product = [&](auto rows) {
+      multiply_into(out, rows.from(down.begin, 0), rows.from(across.begin, 0), down.size(),
+                    across.size(), depth, add);
+    };
+    if constexpr (sizeof(T) == 4)
+      if (!full.data) return product(half);
+    product(full);
+  }
+};
+
+template <class T>
+struct PackedLayer {
+  Form form;
+  Operand<T> by_row{};        // r with rows across and features in depth, for r rᵀ
+  Operand<T> by_feature{};    // r with features across and rows in depth, for G r
+  PackedMatrix<T> slopes[2];  // a side's own rows across, their partners in depth
+  T* norm;                    // ‖r‖²
+
+  Groups<T> groups;
+  bool uses_groups = false;
+  PackedMatrix<T> terms_by_group;  // the A of groups.h: rows across, groups in depth
+  T* terms_by_row;                 // the same as [row][MAX_GROUPS]
+
+  // Where the threads split the features: their partial sums of r rᵀ. The first is slopes[0].
+  int splits = 0;
   PackedMatrix<T>* partial;
 };
 
 template <class T>
 struct PairPass {
+  const Problem& problem;
+  const Plan& plan;
   const Batch& batch;
   const KernelConstants<T>& constants;
   const Features<T>* features;
   const Weights<T>& weights;
   const Tiling tiling;
-  LayerMemory<T> layer[MAX_LAYERS] = {};
-  CoralRow<T*> coral = {};
+  PackedLayer<T>* layer;
+  T* coral_weight = nullptr;  // for each row
 
-  const T* given_row(int l, Index row) const { return features[l].row(weights.order[row]); }
+  Form form_of(int l) const {
+    if (constants.has_coral || !constants.layer[l].is_radial) return Form::kProducts;
+    if (features[l].width <= kMaxDifferenceWidth) return Form::kDifferences;
+    return plan.precision == HALF_PRODUCTS ? Form::kHalfProducts : Form::kProducts;
+  }
 
   // The slopes of a side's rows from `own` on, against their partners from `partner` on.
   PackedMatrix<T> slopes(const Panel& panel, int l, int side, Index own, Index partner) const {

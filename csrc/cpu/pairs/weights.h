@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "common/weights.h"
-#include "cpu/gemm/product.h"
+#include "cpu/runtime/features.h"
 
 namespace dstl::DSTL_ISA {
 
@@ -37,8 +37,15 @@ struct Weights {
 
 namespace detail {
 
-template <class T>
-Validity tally_classes(const Batch& batch, ClassTally* tally) {
+// Calls visit(the target's probabilities as a pointer to their own type).
+template <class Visit>
+void with_probabilities(const Batch& batch, Visit visit) {
+  if (batch.probability_dtype == DType::kFloat64)
+    return visit(static_cast<const double*>(batch.probabilities));
+  with_dtype<float>(batch.probability_dtype, batch.probabilities, visit);
+}
+
+inline Validity tally_classes(const Batch& batch, ClassTally* tally) {
   Validity validity = Validity::kValid;
   const Index classes = batch.classes();
   for (Index i = 0; i < batch.rows[kSource]; ++i) {
@@ -48,21 +55,22 @@ Validity tally_classes(const Batch& batch, ClassTally* tally) {
     else
       validity = Validity::kInvalid;
   }
-  const T* row = static_cast<const T*>(batch.probabilities);
-  for (Index i = 0; i < batch.rows[kTarget]; ++i, row += classes) {
-    double sum = 0;
-    T least = row[0], most = row[0];
-    Index likeliest = 0;
-    for (Index c = 0; c < classes; ++c) {
-      tally[c].target_mass += row[c];
-      sum += row[c];
-      least = lesser(least, row[c]);
-      likeliest = row[c] > most ? c : likeliest;
-      most = greater(most, row[c]);
+  with_probabilities(batch, [&](auto* row) {
+    for (Index i = 0; i < batch.rows[kTarget]; ++i, row += classes) {
+      double sum = 0, least = 0, most = 0;
+      Index likeliest = 0;
+      for (Index c = 0; c < classes; ++c) {
+        const double probability = read_as<double>(row + c);
+        tally[c].target_mass += probability;
+        sum += probability;
+        least = lesser(least, probability);
+        likeliest = probability > most ? c : likeliest;
+        most = greater(most, probability);
+      }
+      tally[likeliest].predicted |= most > 0;
+      validity = greater(validity, check_probabilities(sum, least));
     }
-    tally[likeliest].predicted = true;
-    validity = greater(validity, check_probabilities(sum, least));
-  }
+  });
   return validity;
 }
 
@@ -77,7 +85,7 @@ template <class T>
 void fill_class_weights(Weights<T>& weights, int weighting, const Batch& batch, Scratch& scratch) {
   const Index classes = batch.classes(), source_rows = batch.rows[kSource];
   ClassTally* const tally = scratch.zeros<ClassTally>(classes);
-  weights.validity = tally_classes<T>(batch, tally);
+  weights.validity = tally_classes(batch, tally);
   if (weights.validity != Validity::kValid) return;
 
   // A counting sort, with the classes that do not count at the end.
@@ -105,13 +113,15 @@ void fill_class_weights(Weights<T>& weights, int weighting, const Batch& batch, 
     if (column[c] < weights.columns)
       weights.matrix.element(row, column[c]) = T(1) / tally[c].source_rows;
   }
-  const T* row = static_cast<const T*>(batch.probabilities);
   double* const factor = scratch.take<double>(weights.columns);
   for (Index k = 0; k < weights.columns; ++k) factor[k] = tally[class_of[k]].target_factor();
-  for (Index i = 0; i < batch.rows[kTarget]; ++i, row += classes) {
-    T* const to = &weights.matrix.element(source_rows + i, 0);
-    for (Index k = 0; k < weights.columns; ++k) to[k * kLanes<T>] = T(row[class_of[k]] * factor[k]);
-  }
+  with_probabilities(batch, [&](auto* row) {
+    for (Index i = 0; i < batch.rows[kTarget]; ++i, row += classes) {
+      T* const to = &weights.matrix.element(source_rows + i, 0);
+      for (Index k = 0; k < weights.columns; ++k)
+        to[k * kLanes<T>] = T(read_as<double>(row + class_of[k]) * factor[k]);
+    }
+  });
 }
 
 }  // namespace detail
@@ -124,6 +134,13 @@ Weights<T> build_weights(const Problem& problem, const Batch& batch, Scratch& sc
   std::iota(weights.order, weights.order + rows, 0);
   if (batch.labels) {
     detail::fill_class_weights(weights, problem.weighting, batch, scratch);
+  } else if (problem.weighting == BY_ROW) {
+    weights.columns = batch.columns;
+    detail::allocate(weights, batch, scratch);
+    for (Index i = 0; i < rows * batch.columns; ++i) {
+      weights.matrix.element(i / batch.columns, i % batch.columns) = T(batch.row_weights[i]);
+      if (!std::isfinite(batch.row_weights[i])) weights.validity = Validity::kNotFinite;
+    }
   } else {
     weights.columns = domain_columns(problem.pairs);
     detail::allocate(weights, batch, scratch);
@@ -133,6 +150,23 @@ Weights<T> build_weights(const Problem& problem, const Batch& batch, Scratch& sc
     }
   }
   return weights;
+}
+
+// Whether all rows of a layer are probabilities.
+template <class T>
+Validity check_rows(const Features<T>& features) {
+  Validity validity = Validity::kValid;
+  for (Index i = 0; i < features.batch->total_rows(); ++i)
+    features.with_row(i, [&](auto* row) {
+      Vector<T> sum{};
+      unsigned is_negative = 0;
+      each_vector<T>({0, features.width}, [&](Index k, auto count) {
+        sum += load_as<T>(row + k, count);
+        is_negative |= lanes_below<T>(load_as<T>(row + k, count), Vector<T>{});
+      });
+      validity = greater(validity, check_probabilities(sum_lanes<T>(sum), is_negative ? -1 : 0));
+    });
+  return validity;
 }
 
 }  // namespace dstl::DSTL_ISA

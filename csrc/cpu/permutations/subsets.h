@@ -1,7 +1,9 @@
 // The random subsets of a permutation test. dstl_ops/backends/subsets.py has the specification.
 #pragma once
 
-#include "cpu/runtime/threads.h"
+#include <algorithm>
+
+#include "cpu/entry_points.h"
 
 namespace dstl::DSTL_ISA {
 

@@ -1,4 +1,4 @@
-// Transposes in registers, all built from one perfect shuffle.
+// Moving values between lanes: table look-ups, and transposes built from one perfect shuffle.
 #pragma once
 
 #include <utility>
@@ -6,6 +6,38 @@
 #include "cpu/runtime/simd.h"
 
 namespace dstl::DSTL_ISA {
+
+// table[index % kLanes] in each lane.
+template <class T>
+DSTL_SHARED Vector<T> permute(Vector<T> table, Bits<T> index) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, table);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_permutexvar_pd(0xff, (__m512i)index, table);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_permutevar8x32_ps(table, (__m256i)index);
+#endif
+#if defined(__clang__)
+  Vector<T> found;
+  DSTL_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) found[i] = table[index[i] & (kLanes<T> - 1)];
+  return found;
+#else
+  return __builtin_shuffle(table, index);
+#endif
+}
+
+// table[index] in each lane, for a table of Size entries.
+template <int Size, class T>
+DSTL_SHARED Vector<T> look_up(const T* table, Bits<T> index) {
+  if constexpr (Size == kLanes<T>) return permute<T>(load(table), index);
+  if constexpr (Size == 2 * kLanes<T>)
+    return index < kLanes<T> ? permute<T>(load(table), index)
+                             : permute<T>(load(table + kLanes<T>), index);
+  Vector<T> found;
+  DSTL_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) found[i] = table[index[i]];
+  return found;
+}
 
 // Shuffles that stay within four lanes are the cheapest on every instruction set.
 template <class T>

@@ -31,8 +31,11 @@ template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T, int Lanes = kLanes<T>>
 using Vector = typename VectorOf<T, Lanes>::Type;
+// An integer as wide as T, and a vector of them.
 template <class T>
-using Bits = Vector<std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>>;
+using LaneIndex = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+using Bits = Vector<LaneIndex<T>>;
 
 template <class T>
 DSTL_SHARED Vector<T> broadcast(T value) {

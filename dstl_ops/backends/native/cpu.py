@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, float32, float64
+from torch import Tensor, float64
 
-from ..constants import FLOAT64
+from .. import constants
 from ..convlstm import ConvLstmArgs, ConvLstmResults
-from ..interface import DTYPE_CODES, Features, Operands, Plan, Problem, reject_values
+from ..interface import DTYPE_CODES, Features, Kernel, Operands, Plan, Problem, reject_values
 from .extension import (
     NativeBackend,
     addresses,
@@ -17,6 +17,19 @@ from .extension import (
     import_extension,
     plan_tuple,
 )
+
+# Below this N²d, rounding to 16 bits takes longer than the products save.
+MIN_HALF_PRODUCTS = 2.0**23
+
+# The kernel of this problem plays no part in a median.
+_DISTANCES = Problem(
+    constants.BY_DOMAIN,
+    constants.DISTINCT_PAIRS,
+    (Kernel(constants.GAUSSIAN, (1.0,), (1.0,), 0.0),),
+    1.0,
+    0.0,
+)
+_TILES = plan_tuple(Plan(constants.TILES, constants.FLOAT32))
 
 
 def _float32(*tensors: Any) -> list[Any]:
@@ -28,12 +41,14 @@ def _is_half(x: Tensor) -> bool:
 
 
 class CpuBackend(NativeBackend):
-    """The kernels take float32 and float64. Halves are widened here, and their results rounded."""
+    """The losses read any dtype. For the SA-ConvLSTM, halves are widened here."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.module = import_extension("_cpu", "reinstall dstl_ops with GCC or Clang on the PATH")
         self.instruction_set = instruction_set or next(iter(self.module.kernels))
         self.kernels = self.module.kernels[self.instruction_set]
+        if self.kernels.has_half_products:
+            self.min_half_products = MIN_HALF_PRODUCTS
 
     def describe(self) -> str:
         threads = f"{torch.get_num_threads()} threads"
@@ -47,17 +62,33 @@ class CpuBackend(NativeBackend):
         operands: Operands,
         results: list[Tensor],
     ) -> None:
-        dtype = float64 if plan.precision == FLOAT64 else float32
-        features = [x if x.dtype is dtype else x.to(dtype) for x in features]
-        if operands.probabilities is not None:
-            operands = operands._replace(probabilities=operands.probabilities.to(dtype))
-        found = [x.double() for x in results] if plan.is_retry else results
+        found = results
+        if plan.is_retry and plan.precision == constants.FLOAT64:  # the features' dtype decides it
+            features, found = [x.double() for x in features], [x.double() for x in results]
         batch = batch_tuple(features, operands, found)
         if not self.kernels.discrepancy(problem, plan_tuple(plan), batch, torch.get_num_threads()):
             reject_values(problem, features, operands)
-        if plan.is_retry:
+        if found is not results:
             for result, wide in zip(results, found, strict=True):
                 result.copy_(wide)
+
+    def median_distance(self, blocks: Tensor) -> Tensor:
+        rows, result = blocks.flatten(0, 1).contiguous(), blocks.new_empty((), dtype=float64)
+        batch = batch_tuple((rows[:1], rows[1:]), Operands(), [result])
+        threads = torch.get_num_threads()
+        return result.fill_(
+            self.kernels.median(_DISTANCES, _TILES, batch, blocks.shape[1], threads)
+        )
+
+    def sum_columns(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    ) -> Tensor:
+        sums = members.new_empty(2, members.shape[1], dtype=float64)
+        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
+        self.kernels.sum_columns(
+            *arguments, members.data_ptr(), members.shape[1], torch.get_num_threads()
+        )
+        return sums
 
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self.kernels.step(step, torch.get_num_threads())

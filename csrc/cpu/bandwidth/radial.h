@@ -3,7 +3,8 @@
 
 #include <numeric>
 
-#include "cpu/pairs/moments.h"
+#include "common/calibration.h"
+#include "cpu/runtime/features.h"
 
 namespace dstl::DSTL_ISA {
 
@@ -14,11 +15,10 @@ void remove_radial_part(const KernelConstants<T>& constants, int l, const Sums& 
   const T scale = constants.layer[l].scale;
   const auto each_vector_of = [=](Span own, auto visit) {
     for (Index i = own.begin; i < own.end; ++i) {
-      const T* const row = features.row(i);
-      T* const gradient = features.gradient(i);
-      // Beside an MMD term both domains have the same centre.
-      each_vector<T>({0, width}, [&](Index k, auto count) {
-        visit(gradient + k, count, features.centred(row, kSource, k, count) * scale);
+      features.with_row(i, [&, gradient = features.gradient(i)](auto* row) {
+        each_vector<T>({0, width}, [&](Index k, auto count) {
+          visit(gradient + k, count, features.pooled.offset_of(row, k, count) * scale);
+        });
       });
     }
   };
