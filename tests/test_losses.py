@@ -163,7 +163,10 @@ def test_half_products(device, half_products, variant, shape):
     for each in (case, collapsed(case, 4)):
         _, gradient = assert_accurate(each, device, relaxed=True)
         true = each.map(torch.Tensor.double).run(oracle)[1]
-        assert (gradient - true).norm() > 1e-5 * true.norm(), "float32 did all the work"
+        first = slice(each.features[0].numel())
+        assert (gradient - true)[first].norm() > 1e-5 * true[first].norm(), (
+            "float32 did all the work"
+        )
     assert_accurate(
         case.map(torch.Tensor.bfloat16 if variant != "jmmd" else torch.Tensor.half), device
     )

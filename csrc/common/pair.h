@@ -25,7 +25,9 @@ template <class Math, class T, class V, int N>
 DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& constants, int l,
                                                       const Pack<V, N>& distance) {
   const LayerConstants<T>& layer = constants.layer[l];
-  ValueAndSlope<Pack<V, N>> sum{};
+  ValueAndSlope<Pack<V, N>> sum;
+  DSTL_UNROLL  // a loop keeps these in registers, where GCC would clear `{}` in memory
+  for (int i = 0; i < N; ++i) sum.value[i] = sum.slope[i] = V{};
   with_family(layer.family, [&](auto family) DSTL_INLINE {
     // Half the bandwidth gives a Gaussian's square.
     constexpr bool kSquares = Math::kPrefersSquaring && std::is_same_v<decltype(family), Gaussian>;
@@ -54,13 +56,14 @@ DSTL_SHARED ValueAndSlope<Pack<V, N>> evaluate_kernel(const KernelConstants<T>& 
 // The MMD term of N pairs. load(l) gives their distances in layer l, and store(l, slopes) replaces
 // those. Returns Σ weight · (K − shift). With DISTINCT_PAIRS the caller gives the diagonal no
 // weight.
-template <class Math, class T, class V, int N, class Load, class Store>
+// `Layers` may give their number at compile time.
+template <class Math, int Layers = 0, class T, class V, int N, class Load, class Store>
 DSTL_SHARED V mmd_term(const KernelConstants<T>& constants, const Pack<V, N>& weight, Load load,
                        Store store) {
   // JMMD multiplies the layers' kernels, so each slope takes the kernels of all the others.
   Pack<V, N> kernel{};
   DSTL_NO_UNROLL
-  for (int l = 0; l < constants.layers; ++l) {
+  for (int l = 0; l < (Layers ? Layers : constants.layers); ++l) {
     const auto own = evaluate_kernel<Math>(constants, l, load(l));
     store(l, own.slope * (l == 0 ? weight : weight * kernel));
     kernel = l == 0 ? own.value : kernel * own.value;

@@ -137,12 +137,15 @@ void add_into(PackedMatrix<T> to, PackedMatrix<T> from, Index width, Index depth
     for (Index k = 0; k < depth; ++k) *to.at(across, k) += *from.at(across, k);
 }
 
-// The sum along one strip, whose depth is a multiple of 4.
+// The sum along one strip, whose depth is a multiple of 16. A tree rounds less than a chain.
 template <class T>
 DSTL_SHARED Vector<T> sum_strip(const Vector<T>* strip, Index depth) {
+  const auto four = [=](Index k) {
+    return (strip[k] + strip[k + 1]) + (strip[k + 2] + strip[k + 3]);
+  };
   Vector<T> sum{};
-  for (Index k = 0; k < depth; k += 4)
-    sum += (strip[k] + strip[k + 1]) + (strip[k + 2] + strip[k + 3]);
+  for (Index k = 0; k < depth; k += 16)
+    sum += (four(k) + four(k + 4)) + (four(k + 8) + four(k + 12));
   return sum;
 }
 

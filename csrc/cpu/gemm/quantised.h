@@ -86,7 +86,7 @@ struct QuantisedMatrix {
   }
 
   // The RMS error of an entry over the RMS entry. Rounding errs by 1 / √12 of a step.
-  double relative_error() const { return std::sqrt(block / 12.0) / kNorm; }
+  static double relative_error(Index block) { return std::sqrt(block / 12.0) / kNorm; }
 };
 
 // As `multiply`, over the first block.

@@ -7,20 +7,22 @@
 
 namespace dstl::DSTL_ISA {
 
-// Four rows against one vector of columns, which are worked on in step to hide their latencies.
-constexpr int kPairRows = 4;
+// A few rows against one vector of columns, which are worked on in step to hide their latencies.
 template <class T>
-using Pairs = Pack<Vector<T>, kPairRows>;
-using PairMask = std::uint64_t;  // a bit for each of Pairs
+using Pairs = Pack<Vector<T>, kBlockRows>;
 
-// Calls visit(row, column, a reference to its entry) for each pair of a mask.
-template <class T, class Visit>
-DSTL_SHARED void each_pair(Index row, Index column, PairMask mask, Pairs<T>& pairs, Visit visit) {
-  for (; mask; mask &= mask - 1) {
-    const unsigned bit = __builtin_ctzll(mask);
-    visit(row + bit / kLanes<T>, column + bit % kLanes<T>, reinterpret_cast<T*>(&pairs)[bit]);
+// Which pairs of a strip are close: for each of its rows, a bit for each column.
+struct CloseMask {
+  std::uint16_t of_row[kMaxBlock];
+  bool any = false;
+
+  // Calls visit(row, lane) for each of them.
+  template <class Visit>
+  void each(Index rows, Visit visit) {
+    for (Index i = 0; any && i < rows; ++i)
+      for (unsigned lanes = of_row[i]; lanes; lanes &= lanes - 1) visit(i, __builtin_ctz(lanes));
   }
-}
+};
 
 template <class T>
 class Distances {
@@ -36,30 +38,28 @@ class Distances {
       add_into(out, layer_.partial[s].from(across.begin, down.begin), across.size(), down.size());
   }
 
-  // The second step turns those into distances, and returns which pairs are close.
-  DSTL_SHARED PairMask finish(Index row, Index column, Pairs<T>& pairs) const {
-    if (layer_.form == Form::kDifferences) return 0;
-    const LayerConstants<T>& constants = pass_.constants.layer[l_];
-    if (!constants.is_radial) {
-      for (Vector<T>& product : pairs.item) product *= -2;
-      return 0;
+  // The second step turns one strip of those into distances, and finds the close pairs.
+  void finish(Index column, Span down, Vector<T>* strip, CloseMask& close) const {
+    close.any = false;
+    if (layer_.form == Form::kDifferences) return;
+    if (!pass_.constants.layer[l_].is_radial) {
+      for (Index i = 0; i < down.size(); ++i) strip[i] *= -2;
+      return;
     }
-    const Vector<T> column_norms = load(layer_.norm + column);
-    const LaneIndex<T>* const group = layer_.groups.of_row;
-    PairMask close = 0;
-    DSTL_UNROLL
-    for (int r = 0; r < kPairRows; ++r) {
-      const Vector<T> norms = column_norms + layer_.norm[row + r];
-      Vector<T> terms = norms;
-      if (layer_.uses_groups)
-        terms = *layer_.terms_by_group.at(column, group[row + r]) +
-                look_up<MAX_GROUPS>(layer_.terms_by_row + (row + r) * MAX_GROUPS,
-                                    (Bits<T>)load(group + column));
-      pairs[r] = greater(terms - 2 * pairs[r], Vector<T>{});
-      close |= PairMask(lanes_below<T>(pairs[r], close_limit(norms, constants))) << r * kLanes<T>;
-    }
-    if (close) correct(row, column, close, pairs);
-    return close;
+    layer_.uses_groups ? add_terms<true>(column, down, strip, close)
+                       : add_terms<false>(column, down, strip, close);
+
+    const Features<T>& features = pass_.features[l_];
+    const Index* const order = pass_.weights.order;
+    close.each(down.size(), [&](Index i, int lane) {
+      const Index row = down.begin + i, partner = column + lane;
+      const bool is_padding = greater(row, partner) >= pass_.batch.total_rows();
+      if (is_padding) close.of_row[i] &= ~(1 << lane);
+      strip[i][lane] = is_padding || row == partner
+                           ? 0
+                           : exact_distance(features, order[row], order[partner],
+                                            pass_.constants.layer[l_].scale);
+    });
   }
 
  private:
@@ -81,19 +81,27 @@ class Distances {
       }
   }
 
-  // A row is close to itself. A padding row is close to none, as it has no row to take.
-  __attribute__((noinline)) void correct(Index row, Index column, PairMask& close,
-                                         Pairs<T>& pairs) const {
-    const Features<T>& features = pass_.features[l_];
-    const T scale = pass_.constants.layer[l_].scale;
-    each_pair<T>(row, column, close, pairs, [&](Index i, Index j, T& distance) {
-      if (greater(i, j) >= pass_.batch.total_rows())
-        close &= ~(PairMask(1) << ((i - row) * kLanes<T> + j - column));
-      else
-        distance = i == j ? 0
-                          : exact_distance(features, pass_.weights.order[i], pass_.weights.order[j],
-                                           scale);
-    });
+  // A distance that rounds below 0 needs no clamp, since its pair is close.
+  template <bool UsesGroups>
+  DSTL_SHARED void add_terms(Index column, Span down, Vector<T>* strip, CloseMask& close) const {
+    const LayerConstants<T> constants = pass_.constants.layer[l_];
+    const T *const norm = layer_.norm, *const terms_by_row = layer_.terms_by_row;
+    const LaneIndex<T>* const group = layer_.groups.of_row;
+    const Vector<T> column_norms = load(norm + column);
+    const auto column_groups = (Bits<T>)load(group + column);
+    const Vector<T>* const column_terms =
+        UsesGroups ? layer_.terms_by_group.at(column, 0) : nullptr;
+    unsigned any = 0;
+    for (Index i = 0, row = down.begin; row < down.end; ++i, ++row) {
+      const Vector<T> norms = column_norms + norm[row];
+      Vector<T> terms = norms;
+      if (UsesGroups)
+        terms = column_terms[group[row]] +
+                look_up<MAX_GROUPS>(terms_by_row + row * MAX_GROUPS, column_groups);
+      const Vector<T> distance = strip[i] = terms - 2 * strip[i];
+      any |= close.of_row[i] = lanes_below<T>(distance, close_limit(norms, constants));
+    }
+    close.any = any;
   }
 
   const PairPass<T>& pass_;
@@ -119,10 +127,9 @@ void each_tile_of_distances(const PairPass<T>& pass, Filter is_wanted, Visit vis
         const PackedMatrix<T> band =
             tile.matrix().from(across.begin - columns.begin, down.begin - rows.begin);
         distances.multiply(across, down, band);
+        CloseMask close;
         for (Index j = 0; j < across.size(); j += kLanes<T>)
-          for (Index i = 0; i < down.size(); i += kPairRows)
-            distances.finish(down.begin + i, across.begin + j,
-                             *reinterpret_cast<Pairs<T>*>(band.at(j, i)));
+          distances.finish(across.begin + j, down, band.at(j, 0), close);
       });
       visit(columns, rows, tile.matrix(), thread);
     });

@@ -8,7 +8,7 @@ namespace dstl::DSTL_ISA {
 template <class T>
 class PairForward {
  public:
-  PairForward(const PairPass<T>& pass, const Panel& panel, Tile<T>& tile)
+  PairForward(const PairPass<T>& pass, const Panel<T>& panel, Tile<T>& tile)
       : pass_(pass), constants_(pass.constants), panel_(panel), tile_(tile) {}
 
   void run() {
@@ -17,7 +17,7 @@ class PairForward {
     each_band(tile_.rows[0], tile_.rows[1], [&](Span across, Span down) {
       for (int l = 0; l < constants_.layers; ++l)
         Distances<T>(pass_, l).multiply(across, down,
-                                        pass_.slopes(panel_, l, 0, across.begin, down.begin));
+                                        panel_.slopes(l, 0, across.begin, down.begin));
 
       Vector<T> storage[kMaxBlock * kMaxBlock / kLanes<T>];
       const PackedMatrix<T> weight{storage, down.size()}, w = pass_.weights.matrix;
@@ -35,78 +35,98 @@ class PairForward {
       if (rest.size() == 0) return;
       tile_.sums.add(evaluate(rest, down, weight.from(square, 0)), 2);
       for (int l = 0; pass_.batch.wants_gradient() && l < constants_.layers; ++l)
-        transpose_into(pass_.slopes(panel_, l, 1, down.begin, rest.begin),
-                       pass_.slopes(panel_, l, 0, rest.begin, down.begin), rest.size(),
-                       down.size());
+        transpose_into(panel_.slopes(l, 1, down.begin, rest.begin),
+                       panel_.slopes(l, 0, rest.begin, down.begin), rest.size(), down.size());
     });
   }
 
  private:
   using V = Vector<T>;
 
+  // One strip of columns at a time, which stays in L1 through the steps.
   Sums evaluate(Span across, Span down, PackedMatrix<T> weight) {
     const int layers = constants_.layers;
-    const bool has_mmd = constants_.has_mmd, has_coral = constants_.has_coral;
-    PackedMatrix<T> slopes[MAX_LAYERS];
-    for (int l = 0; l < layers; ++l)
-      slopes[l] = pass_.slopes(panel_, l, 0, across.begin, down.begin);
-
     WideSum<T> mmd, coral, coral_magnitude;
-    for (Index j = 0; j < across.size(); j += kLanes<T>)
-      for (Index i = 0; i < down.size(); i += kPairRows) {
-        const Index row = down.begin + i, column = across.begin + j;
-        const auto slot = [&](int l) -> Pairs<T>& {
-          return *reinterpret_cast<Pairs<T>*>(slopes[l].at(j, i));
-        };
-        Pairs<T> coral_slope{};
-        if (has_coral) {
-          CoralSums<V> sums{};
-          DSTL_UNROLL
-          for (int r = 0; r < kPairRows; ++r) {
-            const V both = load(pass_.coral_weight + column) * pass_.coral_weight[row + r];
-            coral_slope[r] = coral_pair(constants_, slot(0)[r], both, sums);
-          }
-          coral.add(sums.sum);
-          coral_magnitude.add(sums.magnitude);
-        }
-        if (!has_mmd) {
-          slot(0) = coral_slope;
-          continue;
-        }
-        PairMask close[MAX_LAYERS];
-        for (int l = 0; l < layers; ++l)
-          close[l] = Distances<T>(pass_, l).finish(row, column, slot(l));
-        mmd.add(mmd_term<SimdMath<T>>(constants_, *reinterpret_cast<Pairs<T>*>(weight.at(j, i)),
-                                      slot,
-                                      [&](int l, const Pairs<T>& value) { slot(l) = value; }));
-        if (has_coral) {
-          DSTL_UNROLL
-          for (int r = 0; r < kPairRows; ++r) slot(0)[r] += coral_slope[r];
-        }
-        for (int l = 0; l < layers; ++l)
-          if (close[l]) extract_close_pairs(l, row, column, close[l], slot(l));
+    for (Index column = across.begin; column < across.end; column += kLanes<T>) {
+      V* strip[MAX_LAYERS];
+      for (int l = 0; l < layers; ++l) strip[l] = panel_.slopes(l, 0, column, down.begin).data;
+      V coral_slopes[kMaxBlock];
+      if (constants_.has_coral) {
+        const CoralSums<V> sums =
+            find_coral_slopes(column, down, strip[0], constants_.has_mmd ? coral_slopes : strip[0]);
+        coral.add(sums.sum);
+        coral_magnitude.add(sums.magnitude);
       }
+      if (!constants_.has_mmd) continue;
+
+      CloseMask close[MAX_LAYERS];
+      for (int l = 0; l < layers; ++l)
+        Distances<T>(pass_, l).finish(column, down, strip[l], close[l]);
+      const V* const weights = weight.at(column - across.begin, 0);
+      mmd.add(layers == 1   ? find_mmd_slopes<1>(weights, strip, down.size())
+              : layers == 2 ? find_mmd_slopes<2>(weights, strip, down.size())
+                            : find_mmd_slopes<0>(weights, strip, down.size()));
+      for (Index i = 0; constants_.has_coral && i < down.size(); ++i)
+        strip[0][i] += coral_slopes[i];
+      for (int l = 0; l < layers; ++l)
+        if (close[l].any) extract_close_pairs(l, column, down, close[l], strip[l]);
+    }
     return {mmd.total(), coral.total(), coral_magnitude.total()};
+  }
+
+  CoralSums<V> find_coral_slopes(Index column, Span down, const V* products, V* slopes) const {
+    const T* const weight = pass_.coral_weight;
+    CoralSums<V> total{};
+    for (Index first = 0; first < down.size(); first += kBlockRows) {
+      CoralSums<V> sums{};
+      DSTL_UNROLL
+      for (int r = 0; r < kBlockRows; ++r)
+        slopes[first + r] =
+            coral_pair(constants_, products[first + r],
+                       load(weight + column) * weight[down.begin + first + r], sums);
+      total = {total.sum + sums.sum, total.magnitude + sums.magnitude};
+    }
+    return total;
+  }
+
+  // Replaces the distances in each layer's strip by slopes, and returns the MMD term.
+  template <int Layers>
+  __attribute__((noinline)) V find_mmd_slopes(const V* weights, V* const* strip, Index rows) const {
+    V sum{};
+    for (Index i = 0; i < rows; i += kBlockRows) {
+      const auto slot = [=](int l) -> Pairs<T>& {
+        return *reinterpret_cast<Pairs<T>*>(strip[l] + i);
+      };
+      sum +=
+          mmd_term<SimdMath<T>, Layers>(constants_, *reinterpret_cast<const Pairs<T>*>(weights + i),
+                                        slot, [=](int l, const Pairs<T>& value) {
+                                          DSTL_UNROLL
+                                          for (int r = 0; r < kBlockRows; ++r)
+                                            slot(l)[r] = value[r];
+                                        });
+    }
+    return sum;
   }
 
   // Moves close pairs from G to the tile's list. The diagonal is dropped: z_i − z_i is 0, but the
   // product would leave the rounding error of its large slope.
-  __attribute__((noinline)) void extract_close_pairs(int l, Index row, Index column, PairMask close,
-                                                     Pairs<T>& slopes) {
+  void extract_close_pairs(int l, Index column, Span down, CloseMask& close, V* slopes) {
     ClosePair<T>* const list = tile_.close_pairs(l);
-    const Index first_column = tile_.rows[0].begin, first_row = tile_.rows[1].begin;
     int count = tile_.close_count[l];
-    each_pair<T>(row, column, close, slopes, [&](Index i, Index j, T& slope) {
-      if (i < j)
-        list[count++] = {{std::uint16_t(j - first_column), std::uint16_t(i - first_row)}, slope};
-      slope = 0;
+    close.each(down.size(), [&](Index i, int lane) {
+      const Index across = column + lane, row = down.begin + i;
+      if (row < across)
+        list[count++] = {
+            {std::uint16_t(across - tile_.rows[0].begin), std::uint16_t(row - tile_.rows[1].begin)},
+            slopes[i][lane]};
+      slopes[i][lane] = 0;
     });
     tile_.close_count[l] = count;
   }
 
   const PairPass<T>& pass_;
   const KernelConstants<T>& constants_;
-  const Panel& panel_;
+  const Panel<T>& panel_;
   Tile<T>& tile_;
 };
 

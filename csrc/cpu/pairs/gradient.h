@@ -26,14 +26,14 @@ template <class T>
 class PairGradient {
  public:
   // `is_first` says that the gradient of these rows is still uninitialised.
-  PairGradient(const PairPass<T>& pass, const Panel& panel, int l, int side, Span rows,
+  PairGradient(const PairPass<T>& pass, const Panel<T>& panel, int l, int side, Span rows,
                bool is_first, GradientWorkspace<T>& workspace)
       : pass_(pass),
         layer_(pass.layer[l]),
         l_(l),
         rows_(rows),
         partners_(panel.rows[1 - side]),
-        slopes_(pass.slopes(panel, l, side, rows.begin, partners_.begin)),
+        slopes_(panel.slopes(l, side, rows.begin, partners_.begin)),
         is_first_(is_first),
         workspace_(workspace) {
     if (layer_.form != Form::kDifferences) sum_slopes();

@@ -17,7 +17,8 @@ class LayerPacker {
         scale_(pass.constants.layer[l].scale),
         rows_(pass.tiling.rows) {}
 
-  void run() {
+  // Threads that split the features leave the first of their partial products in `panel`.
+  void run(PackedMatrix<T> panel = {}) {
     layer_.form = pass_.form_of(l_);
     if (layer_.form == Form::kDifferences) return pack_uncentred();
     const ThreadTeam team = pass_.tiling.team;
@@ -26,18 +27,19 @@ class LayerPacker {
     fields_ = 1 + (layer_.uses_groups ? layer_.groups.count : 0);
 
     const Index width = features_.width, block = pass_.tiling.block;
-    if (pass_.batch.wants_gradient()) layer_.by_feature = take(width, rows_, block);
+    if (pass_.batch.wants_gradient())
+      layer_.by_feature = take(width, rows_, kRowStep);  // blocks begin at any multiple
     if (is_half() || !pass_.batch.wants_gradient())
       staged_ = PackedMatrix<T>::take(scratch_, team.threads * kRun, block);
     if (pass_.tiling.splits_features(pass_.batch, l_)) {
-      pack_and_multiply();
+      pack_and_multiply(panel);
     } else {
       layer_.by_row = take(rows_, round_up(width, kLanes<T>), kRun);
       sums_ = scratch_.zeros<double>(fields_ * rows_);
       team.for_work(kPassOperations * rows_ * width)
-          .each(ceil_div(rows_, block), [this, width, block](Index b, int thread) {
-            const Span own = Span{0, rows_}.run(b, block);
-            for (Index k = 0; k < width; k += kRun)
+          .each(pass_.tiling.blocks(), [this, width](Index b, int thread) {
+            const Span own = pass_.tiling.block_rows(b);
+            for (Index k = 0; own.size() > 0 && k < width; k += kRun)
               pack(own, {k, lesser(width, k + kRun)}, layer_.by_row.from(0, k), sums_, thread);
           });
     }
@@ -68,12 +70,12 @@ class LayerPacker {
   }
 
   // Each thread packs a run of its own features at a time, and multiplies it while it is in cache.
-  void pack_and_multiply() {
+  void pack_and_multiply(PackedMatrix<T> panel) {
     const ThreadTeam team = pass_.tiling.team;
     layer_.splits = team.threads;
     layer_.partial = scratch_.take<PackedMatrix<T>>(team.threads);
     for (int s = 0; s < team.threads; ++s)
-      layer_.partial[s] = s ? PackedMatrix<T>::take(scratch_, rows_, rows_) : layer_.slopes[0];
+      layer_.partial[s] = s ? PackedMatrix<T>::take(scratch_, rows_, rows_) : panel;
     const Operand<T> runs = take(team.threads * rows_, kRun, kRun);
     sums_ = scratch_.take<double>(team.threads * fields_ * rows_);
 

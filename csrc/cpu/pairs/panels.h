@@ -1,13 +1,15 @@
 // The sum over all pairs of rows, with its gradient, in 3N²d operations and O(Nd) memory.
 //
 // The N × N matrix of slopes G is symmetric. Its upper triangle is visited one bounded panel at a
-// time, by all threads together, in two steps:
+// time, in two steps:
 //
-//   forward   A task owns a tile of the panel, and writes its slopes and their mirror image.
-//   gradient  A task owns a block of rows and a run of features, and adds to their gradient.
+//   forward   Each tile of the panel gets its slopes and their mirror image.
+//   gradient  Each block of rows multiplies those into its gradient, a run of features at a time.
 //
-// Few rows of many features make a single panel. There each thread keeps to its own features from
-// the moments to the gradient, and only r rᵀ and G cross between caches.
+// Moving G between cores can take as long as computing it, so the threads split the work in one of
+// three ways. In a large batch each thread has panels of its own, in rounds that share no rows. In
+// a smaller one they share the tiles and blocks of each panel. With few rows of many features, each
+// keeps to its own features from the moments to the gradient, and only r rᵀ and G cross over.
 #pragma once
 
 #include <numeric>
@@ -25,106 +27,146 @@ struct RoundingEstimate {
 
 namespace detail {
 
-// Lists the tiles whose pairs have any weight and returns their number.
+// Whoever works on one panel at a time: a thread, or the whole team.
 template <class T>
-Index list_tiles(const PairPass<T>& pass, const Panel& panel, ClosePair<T>* close, Tile<T>* tiles) {
-  const Index block = pass.tiling.block;
-  Index count = 0;
-  // They go by diagonals. Tiles on the main one are half the work, and round-robin then spreads
-  // them evenly over the threads.
-  const Index columns = panel.rows[0].runs(block), rows = panel.rows[1].runs(block);
-  for (Index shift = panel.sides() == 2 ? 1 - rows : 0; shift < columns; ++shift)
-    for (Index i = greater<Index>(0, -shift); i < lesser(rows, columns - shift); ++i) {
-      const Span across = panel.rows[0].run(i + shift, block), down = panel.rows[1].run(i, block);
-      if (pass.weights.has_zero_weight(across, down)) continue;
-      tiles[count++] = {{across, down}, {}, {}, close};
-      close += pass.constants.layers * across.size() * down.size();
-    }
-  return count;
-}
+class alignas(kCacheLine) PanelWorker {
+ public:
+  PanelWorker(const PairPass<T>& pass, ThreadTeam team, Scratch& scratch)
+      : pass_(pass), team_(team) {
+    const Tiling& tiling = pass.tiling;
+    const bool has_mirror = pass.batch.wants_gradient() && tiling.rows > tiling.panel;
+    for (int l = 0; l < pass.constants.layers; ++l)
+      for (int side = 0; side <= has_mirror; ++side)
+        slopes[l][side] = PackedMatrix<T>::take(scratch, tiling.panel, tiling.panel);
+    const Index blocks = ceil_div(tiling.panel, tiling.block);
+    tiles_ = scratch.take<Tile<T>>(blocks * blocks);
+    close_ = scratch.take<ClosePair<T>>(pass.constants.layers * tiling.panel * tiling.panel);
+    workspaces_ = scratch.take<GradientWorkspace<T>>(team.threads);
+    for (int thread = 0; thread < team.threads; ++thread)
+      workspaces_[thread] = {
+          scratch.take<Neighbour<T>>(tiling.block * kMaxBlock),
+          PackedMatrix<T>::take(scratch, kGradientRun<T>, tiling.block),
+          QuantisedMatrix::take(scratch, tiling.block, tiling.panel, tiling.block),
+          {}};
+  }
 
-template <class T>
-void panel_gradient(const PairPass<T>& pass, const Panel panel, const Tile<T>* tiles, Index count,
-                    GradientWorkspace<T>* workspaces) {
-  const Tiling& tiling = pass.tiling;
-  const Index block = tiling.block, first_side = panel.rows[0].runs(block);
-  const Index blocks = first_side + (panel.sides() - 1) * panel.rows[1].runs(block);
-  // With fewer blocks than would keep the threads evenly busy, they split the features too.
-  const int threads = tiling.team.threads;
-  const bool few_blocks = blocks % threads && blocks < 8 * threads;
+  // The panel of two runs of rows, by their numbers.
+  void run(Index a, Index b) {
+    const Span all{0, pass_.tiling.rows};
+    const Index size = pass_.tiling.panel;
+    if (greater(a, b) >= all.runs(size)) return;
+    const Panel<T> panel{{all.run(greater(a, b), size), all.run(lesser(a, b), size)}, slopes};
+    const Index count = list_tiles(panel);
+    Index work_per_pair = 64;
+    for (int l = 0; l < pass_.constants.layers; ++l)
+      if (!pass_.layer[l].splits) work_per_pair += 2 * pass_.features[l].width;
+    team_.for_work(2.0 * size * size * work_per_pair).each(count, [this, panel](Index t, int) {
+      PairForward<T>(pass_, panel, tiles_[t]).run();
+    });
+    for (Index t = 0; t < count; ++t) sums.add(tiles_[t].sums);
+    if (pass_.batch.wants_gradient())
+      team_.each(team_.threads,
+                 [this, panel, count](Index, int thread) { add_gradient(panel, count, thread); });
+  }
 
-  tiling.team.each(threads, [=, &pass](Index, int thread) {
+  double rounded_terms(int l) const {
+    double sum = 0;
+    for (int thread = 0; thread < team_.threads; ++thread) sum += workspaces_[thread].terms[l];
+    return sum;
+  }
+
+  PackedMatrix<T> slopes[MAX_LAYERS][2];
+  Sums sums{};
+
+ private:
+  // Lists the tiles whose pairs have any weight, and returns their number. They go by diagonals.
+  // Tiles on the main one are half the work, and round-robin then spreads them over the threads.
+  Index list_tiles(const Panel<T>& panel) const {
+    const Index block = pass_.tiling.block;
+    const Index columns = panel.rows[0].runs(block), rows = panel.rows[1].runs(block);
+    ClosePair<T>* close = close_;
+    Index count = 0;
+    for (Index shift = panel.sides() == 2 ? 1 - rows : 0; shift < columns; ++shift)
+      for (Index i = greater<Index>(0, -shift); i < lesser(rows, columns - shift); ++i) {
+        const Span across = panel.rows[0].run(i + shift, block), down = panel.rows[1].run(i, block);
+        if (pass_.weights.has_zero_weight(across, down)) continue;
+        tiles_[count++] = {{across, down}, {}, {}, close};
+        close += pass_.constants.layers * across.size() * down.size();
+      }
+    return count;
+  }
+
+  void add_gradient(const Panel<T>& panel, Index tiles, int thread) const {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (int l = 0; l < pass.constants.layers; ++l) {
-      const Span all{0, pass.features[l].width};
-      const bool split = pass.layer[l].splits || (few_blocks && all.size() >= 64 * threads);
+    const Index block = pass_.tiling.block, first_side = panel.rows[0].runs(block);
+    const Index blocks = first_side + (panel.sides() - 1) * panel.rows[1].runs(block);
+    // With fewer blocks than would keep the threads evenly busy, they split the features too.
+    const int threads = team_.threads;
+    const bool few_blocks = blocks % threads && blocks < 8 * threads;
+    // Rows are first met in their own panel on the diagonal, unless another rank has that.
+    const bool is_first = panel.sides() == 1 && pass_.plan.ranks == 1;
+
+    for (int l = 0; l < pass_.constants.layers; ++l) {
+      const Span all{0, pass_.features[l].width};
+      const bool split = pass_.layer[l].splits || (few_blocks && all.size() >= 64 * threads);
       const Span own = split ? all.part(thread, threads, kFeatureStep) : all;
-      const Index run = kGradientRun<T>;
       for (Index b = split ? 0 : thread; b < blocks; b += split ? 1 : threads) {
         const int side = b >= first_side;
         const Span rows = panel.rows[side].run(b - side * first_side, block);
-        // Each row is first met on side 0 of the top row of panels, unless another rank has that.
-        const bool is_first = side == 0 && panel.rows[1].begin == 0 && pass.plan.ranks == 1;
-        const PairGradient<T> gradient(pass, panel, l, side, rows, is_first, workspaces[thread]);
-        for (Index r = 0; r < own.runs(run); ++r) {
-          gradient.add_products(own.run(r, run));
-          for (const Tile<T>* tile = tiles; tile != tiles + count; ++tile)
-            if (tile->close_count[l]) gradient.add_close_pairs(*tile, own.run(r, run));
+        const PairGradient<T> gradient(pass_, panel, l, side, rows, is_first, workspaces_[thread]);
+        for (Index r = 0; r < own.runs(kGradientRun<T>); ++r) {
+          gradient.add_products(own.run(r, kGradientRun<T>));
+          for (const Tile<T>* tile = tiles_; tile != tiles_ + tiles; ++tile)
+            if (tile->close_count[l]) gradient.add_close_pairs(*tile, own.run(r, kGradientRun<T>));
         }
       }
     }
-  });
-}
+  }
+
+  const PairPass<T>& pass_;
+  const ThreadTeam team_;
+  Tile<T>* tiles_;
+  ClosePair<T>* close_;
+  GradientWorkspace<T>* workspaces_;
+};
 
 }  // namespace detail
 
 template <class T>
 Sums sum_pairs(PairPass<T>& pass, Scratch& scratch, RoundingEstimate* rounding) {
   const Tiling& tiling = pass.tiling;
-  Index tile_work = 64;
-  for (int l = 0; l < pass.constants.layers; ++l) {
-    const bool has_mirror = pass.batch.wants_gradient() && tiling.rows > tiling.panel;
-    for (int side = 0; side <= has_mirror; ++side)
-      pass.layer[l].slopes[side] = PackedMatrix<T>::take(scratch, tiling.panel, tiling.panel);
-    LayerPacker<T>(pass, l, scratch).run();
-    if (!pass.layer[l].splits) tile_work += 2 * pass.features[l].width;
-  }
+  const ThreadTeam owners = tiling.threads_own_panels ? tiling.team : ThreadTeam::alone();
+  std::vector<detail::PanelWorker<T>> workers;
+  workers.reserve(owners.threads);
+  for (int thread = 0; thread < owners.threads; ++thread)
+    workers.emplace_back(pass, tiling.threads_own_panels ? ThreadTeam::alone() : tiling.team,
+                         scratch);
+  for (int l = 0; l < pass.constants.layers; ++l)
+    LayerPacker<T>(pass, l, scratch).run(workers[0].slopes[l][0]);
   if (pass.constants.has_coral) {
     pass.coral_weight = scratch.zeros<T>(tiling.rows);
     for (const Domain domain : {kSource, kTarget})
       std::fill_n(pass.coral_weight + domain * pass.batch.rows[kSource], pass.batch.rows[domain],
                   T(covariance_weight(pass.batch, domain)));
   }
-  const Index blocks = ceil_div(tiling.panel, tiling.block), pairs = tiling.panel * tiling.panel;
-  Tile<T>* const tiles = scratch.take<Tile<T>>(blocks * blocks);
-  ClosePair<T>* const close = scratch.take<ClosePair<T>>(pass.constants.layers * pairs);
-  GradientWorkspace<T>* const workspaces = scratch.take<GradientWorkspace<T>>(tiling.team.threads);
-  for (int thread = 0; thread < tiling.team.threads; ++thread)
-    workspaces[thread] = {scratch.take<Neighbour<T>>(tiling.block * kMaxBlock),
-                          PackedMatrix<T>::take(scratch, kGradientRun<T>, tiling.block),
-                          QuantisedMatrix::take(scratch, tiling.block, tiling.panel, tiling.block),
-                          {}};
+
+  // Runs of rows meet as teams do in a round-robin tournament: the last stays put, and the others
+  // move round a circle. Each meets one other in a round, and in the first round also itself.
+  const Index last = round_up(ceil_div(tiling.rows, tiling.panel), 2) - 1;
+  for (Index round = 0; round < last; ++round)
+    owners.each(
+        pass.plan.covers(round) ? (last + 1) / 2 : 0, [&, round, last](Index match, int thread) {
+          const Index a = (round + match) % last, b = match ? (round + last - match) % last : last;
+          if (round == 0) workers[thread].run(a, a), workers[thread].run(b, b);
+          workers[thread].run(a, b);
+        });
 
   Sums sums{};
-  const Span all{0, tiling.rows};
-  for (Index i = 0, number = 0; i < all.runs(tiling.panel); ++i)
-    for (Index j = i; j < all.runs(tiling.panel); ++j) {
-      if (!pass.plan.covers(number++)) continue;
-      const Panel panel{{all.run(j, tiling.panel), all.run(i, tiling.panel)}};
-      const Index count = detail::list_tiles(pass, panel, close, tiles);
-      tiling.team.for_work(2 * pairs * tile_work).each(count, [=, &pass](Index t, int) {
-        PairForward<T>(pass, panel, tiles[t]).run();
-      });
-      for (Index t = 0; t < count; ++t) sums.add(tiles[t].sums);
-      if (pass.batch.wants_gradient())
-        detail::panel_gradient(pass, panel, tiles, count, workspaces);
-    }
-
+  for (const auto& worker : workers) sums.add(worker.sums);
   for (int l = 0; l < pass.constants.layers; ++l) {
     if (pass.layer[l].form != Form::kHalfProducts) continue;
-    rounding[l].relative_error = workspaces[0].slopes.relative_error();
-    for (int thread = 0; thread < tiling.team.threads; ++thread)
-      rounding[l].terms += workspaces[thread].terms[l];
+    rounding[l].relative_error = QuantisedMatrix::relative_error(tiling.block);
+    for (const auto& worker : workers) rounding[l].terms += worker.rounded_terms(l);
     rounding[l].mean_norm =
         std::accumulate(pass.layer[l].norm, pass.layer[l].norm + tiling.rows, 0.0) / tiling.rows;
   }

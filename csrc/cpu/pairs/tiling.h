@@ -13,6 +13,8 @@ namespace dstl::DSTL_ISA {
 // Three strips of this depth fit in L1.
 constexpr Index kMaxBlock = 96;
 constexpr Index kMaxPanelBlocks = 64;
+// The rows of a panel that one thread has to itself. Its slopes then stay in that thread's L2.
+constexpr Index kMinOwnPanel = 160, kMaxOwnPanel = 480;
 // Up to this many features, differences cost little more than products, and no pair is ever close.
 constexpr Index kMaxDifferenceWidth = 12;
 
@@ -21,7 +23,8 @@ struct Tiling {
   ThreadTeam team;
   Index rows;  // padded to kRowStep
   Index block;
-  Index panel;  // 0 if tiles are reduced one by one
+  Index panel;                      // 0 if tiles are reduced one by one
+  bool threads_own_panels = false;  // or else all threads work on each panel
 
   static Tiling of_lone_tiles(const Batch& batch, double work_per_pair, ThreadTeam offered) {
     const Index rows = round_up(batch.total_rows(), kRowStep);
@@ -35,7 +38,15 @@ struct Tiling {
   static Tiling of_panels(const Batch& batch, ThreadTeam offered) {
     Tiling tiling = of_lone_tiles(batch, 0, offered);
     const Index rows = tiling.panel = tiling.rows, threads = tiling.team.threads;
-    // A panel has enough tiles for every thread, and is no larger, so that it stays in cache.
+    if (rows >= 2 * threads * kMinOwnPanel && !tiling.splits_features(batch, 0)) {
+      // A round of panels.h pairs up the runs of rows, so each thread needs two of them.
+      const Index runs = round_up(ceil_div(rows, kMaxOwnPanel), threads == 1 ? 1 : 2 * threads);
+      tiling.panel = round_up(ceil_div(rows, runs), kRowStep);
+      tiling.threads_own_panels = true;
+      return tiling;
+    }
+    // A shared panel has enough tiles for every thread, and is no larger, so that it stays in
+    // cache.
     const Index most = kMaxBlock * lesser<Index>(16, 2 + 3 * std::sqrt(threads));
     // Blocks go round-robin. LMMD's source blocks cost less than its target blocks, so each thread
     // gets two if possible.
@@ -46,19 +57,39 @@ struct Tiling {
     return tiling;
   }
 
+  // Blocks start anew in each panel.
+  Index blocks() const {
+    return panel ? ceil_div(rows, panel) * ceil_div(panel, block) : ceil_div(rows, block);
+  }
+  Span block_rows(Index b) const {
+    if (!panel) return Span{0, rows}.run(b, block);
+    return Span{0, rows}
+        .run(b / ceil_div(panel, block), panel)
+        .run(b % ceil_div(panel, block), block);
+  }
+
   // Threads that split the rows must exchange z, N × d. Where that is the larger, they split the
   // features and exchange their partial sums of z zᵀ.
   bool splits_features(const Batch& batch, int l) const {
-    return panel > 0 && rows <= 5 * kMaxBlock &&
+    return panel == rows && rows <= 5 * kMaxBlock &&
            2 * batch.layer[l].width >= greater(rows, 2 * kFeatureStep) * team.threads;
   }
 };
 
 // Side 0 of a panel holds the slopes of rows[0] against rows[1], and side 1 their mirror image.
 // On the diagonal the two coincide.
+template <class T>
 struct Panel {
   Span rows[2];
+  const PackedMatrix<T> (*storage)[2];  // for each layer and side
+
   int sides() const { return rows[0].begin == rows[1].begin ? 1 : 2; }
+
+  // The slopes of a side's rows from `own` on, across, against their partners from `partner` on.
+  PackedMatrix<T> slopes(int l, int side, Index own, Index partner) const {
+    return storage[l][sides() == 2 ? side : 0].from(own - rows[side].begin,
+                                                    partner - rows[1 - side].begin);
+  }
 };
 
 // A pair whose slope is kept out of G. Its rows are counted within their blocks.
@@ -108,17 +139,16 @@ struct Operand {
 template <class T>
 struct PackedLayer {
   Form form;
-  Operand<T> by_row{};        // r with rows across and features in depth, for r rᵀ
-  Operand<T> by_feature{};    // r with features across and rows in depth, for G r
-  PackedMatrix<T> slopes[2];  // a side's own rows across, their partners in depth
-  T* norm;                    // ‖r‖²
+  Operand<T> by_row{};      // r with rows across and features in depth, for r rᵀ
+  Operand<T> by_feature{};  // r with features across and rows in depth, for G r
+  T* norm;                  // ‖r‖²
 
   Groups<T> groups;
   bool uses_groups = false;
   PackedMatrix<T> terms_by_group;  // the A of groups.h: rows across, groups in depth
   T* terms_by_row;                 // the same as [row][MAX_GROUPS]
 
-  // Where the threads split the features: their partial sums of r rᵀ. The first is slopes[0].
+  // Where the threads split the features: their partial sums of r rᵀ. The first is the panel.
   int splits = 0;
   PackedMatrix<T>* partial;
 };
@@ -139,12 +169,6 @@ struct PairPass {
     if (constants.has_coral || !constants.layer[l].is_radial) return Form::kProducts;
     if (features[l].width <= kMaxDifferenceWidth) return Form::kDifferences;
     return plan.precision == HALF_PRODUCTS ? Form::kHalfProducts : Form::kProducts;
-  }
-
-  // The slopes of a side's rows from `own` on, against their partners from `partner` on.
-  PackedMatrix<T> slopes(const Panel& panel, int l, int side, Index own, Index partner) const {
-    return layer[l].slopes[panel.sides() == 2 ? side : 0].from(
-        own - panel.rows[side].begin, partner - panel.rows[1 - side].begin);
   }
 };
 

@@ -74,17 +74,19 @@ class ColumnSums {
       const Index end =
           j < across.size() ? lesser(down.size(), column + kLanes<T> - down.begin) : 0;
       WideSum<T> of_columns;
-      for (Index i = 0; i < end; i += kPairRows) {
+      for (Index i = 0; i < end; i += kBlockRows) {
         Pairs<T>& pairs = *reinterpret_cast<Pairs<T>*>(tile.at(j, i));
         const Pairs<T> kernel = evaluate_kernel<SimdMath<T>>(pass_.constants, 0, pairs).value;
+        V of_column{};
         DSTL_UNROLL
-        for (int r = 0; r < kPairRows; ++r) {
+        for (int r = 0; r < kBlockRows; ++r) {
           const auto counts = (lane > T(down.begin + i + r - column)) & (lane < T(rows_ - column));
           of_row[i + r] += pairs[r] = counts ? kernel[r] - shift_ : V{};
+          of_column += pairs[r];
         }
-        of_columns.add((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
+        of_columns.add(of_column);
       }
-      std::fill(tile.at(j, round_up(end, kPairRows)), tile.at(j, down.size()), V{});
+      std::fill(tile.at(j, round_up(end, kBlockRows)), tile.at(j, down.size()), V{});
       if (end) of_columns.add_lanes_to(row_sums + column);
     }
     for (Index i = 0; i < down.size(); ++i) row_sums[down.begin + i] += sum_lanes<T>(of_row[i]);
