@@ -19,10 +19,10 @@ from typing import Any
 
 import dstl_models
 import numpy as np
+from dstl_models.commands.sweep import Sweep
 from dstl_models.data.manifest import Entry, conditions_of, read_manifest, write_manifest
 from dstl_models.data.recordings import load
-from dstl_models.settings import METHOD_NETWORKS
-from dstl_models.sweeps import Sweep
+from dstl_models.settings import METHODS
 from scipy.io import savemat
 from scipy.stats import pearsonr, spearmanr
 
@@ -34,7 +34,7 @@ HARDEST = {
     "wheelset": ["1:11", "11:1"],
     "rigs": ["cwru:uestc"],
 }
-PAPERS = [name for name in METHOD_NETWORKS if name != "orders"]
+PAPERS = [name for name in METHODS if name != "orders"]
 HEALTHY = ("normal", "Normal", "healthy")
 
 

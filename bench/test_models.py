@@ -18,7 +18,7 @@ pytest.importorskip("tqdm", reason="needs the extra [models]")
 from dstl_models import features  # noqa: E402
 from dstl_models.networks import NETWORKS, WIDTH  # noqa: E402
 from dstl_models.settings import Settings  # noqa: E402
-from dstl_models.training import Batch, Trainer  # noqa: E402
+from dstl_models.training.loop import Batch, Trainer  # noqa: E402
 
 Measure = Callable[..., None]
 ROWS, CLASSES, WINDOW = 32, 9, 2048

@@ -6,17 +6,18 @@ Each `dstl` command is a function of the same name here.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .commands import COMMANDS
 from .errors import ExportError, InputError, TrainingError
 
 if TYPE_CHECKING:
-    from .data.layouts import scan
-    from .demonstration import demo
-    from .deployment import export
-    from .distances import shift
-    from .prediction import predict
-    from .run import train
-    from .simulators import simulate
-    from .sweeps import sweep
+    from .commands.demo import demo
+    from .commands.export import export
+    from .commands.predict import predict
+    from .commands.scan import scan
+    from .commands.shift import shift
+    from .commands.simulate import simulate
+    from .commands.sweep import sweep
+    from .commands.train import train
 
 __all__ = [
     "ExportError",
@@ -32,20 +33,9 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "demo": ".demonstration",
-    "export": ".deployment",
-    "predict": ".prediction",
-    "scan": ".data.layouts",
-    "shift": ".distances",
-    "simulate": ".simulators",
-    "sweep": ".sweeps",
-    "train": ".run",
-}
-
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `dstl --help` should not wait for.
-    if name not in _HOMES:
+    if name not in COMMANDS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(f".commands.{name}", __name__), name)

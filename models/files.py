@@ -30,11 +30,12 @@ def claim(paths: Iterable[Path], overwrite: bool) -> None:
             raise InputError(f"cannot write {path}: {folder} is not a writable folder")
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
     """Writes every file under a passing name, and only then renames them, in order.
 
     A full disk therefore leaves earlier results as they were. Of several files, the last marks a
-    complete set: its old version goes first and its new one comes last.
+    complete set: its old version goes first and its new one comes last. The files named in
+    `remove` go together with the old set.
     """
     folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: folder / f".{uuid.uuid4().hex}.part" for name in files}
@@ -46,6 +47,8 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
                 os.fsync(file.fileno())
         if len(files) > 1:
             (folder / list(files)[-1]).unlink(missing_ok=True)
+        for name in remove:
+            (folder / name).unlink(missing_ok=True)
         for name, draft in drafts.items():
             draft.replace(folder / name)
     finally:

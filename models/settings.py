@@ -2,23 +2,30 @@
 
 import math
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import InputError, listing
 
-# Each method, and the network that it trains unless told otherwise.
-METHOD_NETWORKS = {
-    "orders": "spectra",
-    "source-only": "cnn",
-    "mk-mmd": "cnn",
-    "jmmd": "cnn",
-    "coral": "cnn",
-    "lmmd": "cnn",
-    "dann": "cnn",
-    "daan": "cnn",
-    "bnm": "cnn",
-    "dstln": "dstln",
-    "commda": "commda",
+
+class Registration(NamedTuple):
+    class_name: str | None
+    """As module:class within `methods`. It is text so that `dstl --help` need not import torch."""
+    network: str = "cnn"
+    """The network that it trains unless --network names another."""
+
+
+METHODS = {
+    "orders": Registration("self_training:Orders", "spectra"),
+    "source-only": Registration(None),
+    "mk-mmd": Registration("discrepancy:MkMmd"),
+    "jmmd": Registration("discrepancy:Jmmd"),
+    "coral": Registration("discrepancy:Coral"),
+    "lmmd": Registration("discrepancy:Lmmd"),
+    "dann": Registration("adversarial:Dann"),
+    "daan": Registration("adversarial:Daan"),
+    "bnm": Registration("self_training:Bnm"),
+    "dstln": Registration("adversarial:Dstln", "dstln"),
+    "commda": Registration("discrepancy:Commda", "commda"),
 }
 NETWORK_DEFAULTS: dict[str, dict[str, Any]] = {
     "spectra": {"steps": 150, "learning_rate": 1e-3},
@@ -38,7 +45,7 @@ def _option(default: Any, kind: type, help: str, **rule: Any) -> Any:
 class Settings:
     """Make one with `Settings.of`, which fills in the defaults that depend on other choices."""
 
-    method: str = _option("orders", str, "adaptation method", choices=tuple(METHOD_NETWORKS))
+    method: str = _option("orders", str, "adaptation method", choices=tuple(METHODS))
     network: str = _option(
         None, str, "default: the method's own, else cnn", choices=tuple(NETWORK_DEFAULTS)
     )
@@ -95,10 +102,14 @@ class Settings:
         for steps, epochs in ("steps", "epochs"), ("pretrain_steps", "pretrain_epochs"):
             if steps in given and epochs in given:
                 raise InputError(f"give {flag(steps)} or {flag(epochs)}, not both")
-        network = given.setdefault("network", METHOD_NETWORKS[given.get("method", cls.method)])
+        network = given.setdefault("network", METHODS[given.get("method", cls.method)].network)
         if given.get("method", cls.method) == "orders" and network != "spectra":
             raise InputError(f"--network {network} needs a --method other than the default, orders")
         return cls(**NETWORK_DEFAULTS[network] | given)
+
+    @property
+    def adapts(self) -> bool:
+        return METHODS[self.method].class_name is not None
 
     def stride_for(self, window: int) -> int:
         if self.stride:

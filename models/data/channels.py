@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, listing
-from .contents import Column
+from .formats.columns import Column
 
 # Squares and their sums stay finite in float32 below this. Loggers write more to mark an overload.
 MAX_MAGNITUDE = 1e15

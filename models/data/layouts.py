@@ -1,25 +1,16 @@
-"""`dstl scan`: a manifest from the names of the files in a folder."""
+"""Reading labels and conditions from file names: by a pattern, or as a public data set has them."""
 
-import logging
 import re
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ..errors import InputError, listing
-from ..files import PathLike, claim
-from .formats import READERS, read_columns
+from .formats import read_columns
 from .manifest import (
     Entry,
-    described,
-    natural_order,
     positive_number,
     read_table,
     speed,
-    write_manifest,
 )
-
-_log = logging.getLogger(__name__)
 
 # The four files of a PHM-Beijing 2024 recording, and the channels in each.
 PHM_FILES = {
@@ -47,65 +38,7 @@ _CWRU_RPM = (1797, 1772, 1750, 1730)
 _FIELDS = ("label", "condition", "sample_rate", "rpm", "channel")
 
 
-def scan(
-    folder: PathLike,
-    *,
-    pattern: str | None = None,
-    layout: str | None = None,
-    labels: PathLike | None = None,
-    sample_rate: float | None = None,
-    channels: str | Sequence[str] = (),
-    rpm: float | str | None = None,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Path:
-    """Writes a manifest of the recordings below a folder, and returns its path.
-
-    Args:
-        pattern: how the paths end, such as `{label}_{condition}.mat`. The fields are label,
-            condition, sample_rate, rpm and channel, and `*` stands for any text in a name.
-        layout: `cwru` or `phm2024`. With neither this nor a pattern, both are tried.
-        labels: PHM-2024's table of test labels, with `Sample Number` and `FaultCode`.
-        sample_rate, channels, rpm: for every row.
-        out: the manifest, by default `manifest.csv` in the folder.
-    """
-    root, path = Path(folder), Path(out or Path(folder, "manifest.csv"))
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder")
-    if layout not in (None, "cwru", "phm2024") or (layout and pattern):
-        raise InputError("give --pattern, or --layout cwru, or --layout phm2024")
-    claim([path], overwrite)
-    given = described(sample_rate, channels, rpm)
-    files = sorted((f for f in root.rglob("*") if _may_be_recording(f, root)), key=natural_order)
-    files = [file for file in files if file.resolve() != path.resolve()]
-
-    entries = _by_pattern(root, files, pattern) if pattern else []
-    if not pattern and layout != "cwru":
-        entries = _phm(root, files, Path(labels) if labels else None)
-    if not pattern and not entries and layout != "phm2024":
-        entries = _cwru(files)
-    if not entries:
-        wanted = (
-            f"match {pattern!r}" if pattern else f"are in the layout {layout or 'cwru or phm2024'}"
-        )
-        raise InputError(
-            f"none of the {len(files)} recordings in {root} {wanted}. Give a --pattern like "
-            f"'{{label}}_{{condition}}.csv' that fits {listing((f.name for f in files), 3)}"
-        )
-    used = {file for entry in entries for file in entry.paths}
-    if left := [f.relative_to(root) for f in files if f not in used]:
-        _log.warning("Left out, as their names do not fit: %s", listing(left, 5))
-    changes = {k: v for k in ("sample_rate", "channels", "rpm") if (v := getattr(given, k))}
-    write_manifest(path, (replace(entry, **changes) for entry in entries))
-    return path
-
-
-def _may_be_recording(file: Path, root: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
-    return file.suffix.lower() in READERS and not hidden and file.is_file()
-
-
-def _by_pattern(root: Path, files: list[Path], pattern: str) -> list[Entry]:
+def by_pattern(root: Path, files: list[Path], pattern: str) -> list[Entry]:
     expression = _expression(pattern)
     recordings: dict[str, Entry] = {}
     for file in files:
@@ -144,7 +77,7 @@ def _expression(pattern: str) -> re.Pattern[str]:
     return re.compile(f"(?:^|/){''.join(pieces)}$", re.IGNORECASE)
 
 
-def _cwru(files: list[Path]) -> list[Entry]:
+def cwru(files: list[Path]) -> list[Entry]:
     known = {n: (label, load) for label, ns in _CWRU_NUMBERS.items() for load, n in enumerate(ns)}
     entries = []
     for file in (file for file in files if file.suffix.lower() == ".mat"):
@@ -161,7 +94,7 @@ def _cwru(files: list[Path]) -> list[Entry]:
     return entries
 
 
-def _phm(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
+def phm2024(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
     codes = _phm_codes(labels) if labels else {}
     entries = []
     for folder in dict.fromkeys(file.parent for file in files if file.name in PHM_FILES):

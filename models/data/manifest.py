@@ -8,14 +8,28 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import InputError, listing
-from ..files import csv_bytes, unguarded, write_file
+from ..files import PathLike, csv_bytes, unguarded, write_file
 
-COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm")
+
+class Geometry(NamedTuple):
+    """A bearing's fault frequencies in orders, that is, per revolution of the shaft."""
+
+    bpfo: float
+    """Ball pass frequency of the outer race."""
+    bpfi: float
+    """Ball pass frequency of the inner race."""
+    bsf: float | None = None
+    """Ball spin frequency. A fault on a rolling element strikes twice in each of its turns."""
+
+
+COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm", *Geometry._fields)
+MAX_ORDER = 100
 MAX_MANIFEST_BYTES = 64 * 2**20
 _LINES_TO_HEADER = 100
 _Lines = list[tuple[str, list[str]]]
@@ -33,6 +47,7 @@ class Entry:
     rpm: float | str | None = None
     name: str = ""
     """The path as the user wrote it, for messages and results."""
+    geometry: Geometry | None = None
 
 
 def read_table(path: Path, key: str) -> list[tuple[str, dict[str, str]]]:
@@ -97,6 +112,11 @@ def read_manifest(path: Path) -> list[Entry]:
     return entries
 
 
+def read_manifests(paths: PathLike | Sequence[PathLike]) -> list[Entry]:
+    several = paths if isinstance(paths, list | tuple) else [paths]
+    return [entry for path in several for entry in read_manifest(Path(str(path)))]
+
+
 def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
     paths = names(row["path"])
     if not paths:
@@ -110,21 +130,79 @@ def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
         channels=names(row.get("channels", "")),
         rpm=speed(row.get("rpm", ""), f"{place}: rpm"),
         name=row["path"],
+        geometry=_geometry([row.get(name, "") for name in Geometry._fields], f"{place}: "),
     )
 
 
 def described(
-    sample_rate: float | None, channels: str | Sequence[str], rpm: float | str | None
-) -> Entry:
-    """An entry without files, from the options that stand in for a manifest's columns."""
+    sample_rate: float | None = None,
+    channels: str | Sequence[str] = (),
+    rpm: float | str | None = None,
+    bpfo: float | None = None,
+    bpfi: float | None = None,
+    bsf: float | None = None,
+) -> dict[str, Any]:
+    """The fields of an entry that are given by options, in place of a manifest's columns."""
     if sample_rate is not None:
         sample_rate = positive_number(f"{sample_rate:f}", "--sample-rate")
-    return Entry(
-        paths=(),
-        sample_rate=sample_rate,
-        channels=names(channels if isinstance(channels, str) else "|".join(channels)),
-        rpm=None if rpm is None else speed(rpm if isinstance(rpm, str) else f"{rpm:f}", "--rpm"),
-    )
+    orders = ["" if order is None else str(order) for order in (bpfo, bpfi, bsf)]
+    given = {
+        "sample_rate": sample_rate,
+        "channels": names(channels if isinstance(channels, str) else "|".join(channels)),
+        "rpm": None if rpm is None else speed(rpm if isinstance(rpm, str) else f"{rpm:f}", "--rpm"),
+        "geometry": _geometry(orders, "--"),
+    }
+    return {field: value for field, value in given.items() if value}
+
+
+def entries_of(
+    files: PathLike | Sequence[PathLike], given: dict[str, Any], condition: str | Sequence[str] = ()
+) -> list[Entry]:
+    """The entries of recordings and manifests, with the fields that `described` gives."""
+    several = files if isinstance(files, list | tuple) else [files]
+    entries = [entry for name in several for entry in _entries_in(str(name), given)]
+    wanted = find_conditions(entries, condition) if condition else None
+    return [entry for entry in entries if wanted is None or entry.condition in wanted]
+
+
+def _entries_in(name: str, given: dict[str, Any]) -> list[Entry]:
+    if not is_manifest(Path(name)):
+        paths = (name,) if Path(name).is_file() else names(name)
+        return [Entry(tuple(map(Path, paths or [name])), name=name, **given)]
+    entries = read_manifest(Path(name))
+    for field, value in given.items():
+        if other := [e.name for e in entries if getattr(e, field) not in (value, None, ())]:
+            raise InputError(
+                f"{name} gives {listing(other, 3)} another {field} than the option does. "
+                "Keep one of the two"
+            )
+    return [replace(entry, **given) for entry in entries]
+
+
+def _geometry(cells: Sequence[str], prefix: str) -> Geometry | None:
+    if not any(cells):
+        return None
+    orders = {}
+    for name, cell in zip(Geometry._fields, cells, strict=True):
+        if not cell and name != "bsf":
+            raise InputError(f"{prefix}{name} is missing: a geometry needs both bpfo and bpfi")
+        if cell:
+            orders[name] = _float(cell)
+            if not 0 < orders[name] <= MAX_ORDER:
+                raise InputError(
+                    f"{prefix}{name} must be an order above 0 and at most {MAX_ORDER}, but is "
+                    f"{cell!r}. Divide a frequency in Hz by the shaft's revolutions per second"
+                )
+    if orders["bpfo"] > orders["bpfi"]:
+        raise InputError(f"{prefix}bpfo is above bpfi, as in no bearing. Are the two swapped?")
+    return Geometry(**orders)
+
+
+def _float(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def _text(cell: str) -> str:
@@ -141,10 +219,7 @@ def positive_number(cell: str, what: str) -> float:
             f"{what} {cell!r} may hold a thousands separator or a decimal mark. "
             f"Write {re.sub('[.,]', '', cell)}, or {cell.replace(',', '.')}0"
         )
-    try:
-        number = float(cell.replace(",", "."))
-    except ValueError:
-        number = math.nan
+    number = _float(cell)
     if not 0 < number < math.inf:
         raise InputError(f"{what} must be a positive number without a unit, but is {cell!r}")
     return number
@@ -201,10 +276,12 @@ def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
             _cell(entry.sample_rate),
             "|".join(entry.channels),
             _cell(entry.rpm),
+            *(entry.geometry or [None] * len(Geometry._fields)),
         ]
         for entry in entries
     ]
-    write_file(path, csv_bytes([COLUMNS, *rows]))
+    width = None if any(row[-3] for row in rows) else -len(Geometry._fields)
+    write_file(path, csv_bytes(row[:width] for row in (COLUMNS, *rows)))
 
 
 def _cell(value: float | str | None) -> str | None:

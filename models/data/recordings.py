@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +12,10 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, listing
 from . import channels
-from .contents import Column
 from .formats import check_file, read_columns
+from .formats.columns import Column
 from .manifest import Entry
+from .sample_rates import common_rate, resample
 
 MAX_RATE_RATIO = 100
 _Item = TypeVar("_Item")
@@ -31,6 +31,8 @@ class Recording:
     sample_rate: float | None
     rpm: NDArray[np.float32] | None = None
     """One speed, or several spread evenly over the recording."""
+    recorded_rate: float | None = None
+    """The sample rate in its file, if it has been resampled since."""
 
     @property
     def name(self) -> str:
@@ -70,11 +72,15 @@ def check_files(entries: Sequence[Entry]) -> None:
     each(check_file, [path for entry in entries for path in entry.paths])
 
 
-def load_together(entries: Sequence[Entry], sample_rate: float | None) -> list[Recording]:
-    """With the first one's channels, at this rate or else the lowest, whose band all cover."""
+def load_together(
+    entries: Sequence[Entry], sample_rate: float | None, sources: int | None = None
+) -> list[Recording]:
+    """With the first one's channels, at one rate. The first `sources` entries are the source's."""
     check_files(entries)
     recordings = each(load, entries)
-    rate = sample_rate or min((r.sample_rate for r in recordings if r.sample_rate), default=None)
+    rates = [recording.sample_rate for recording in recordings]
+    count = sources or len(rates)
+    rate = sample_rate or common_rate(rates[:count], rates[count:])
     return each(lambda recording: conform(recording, rate, recordings[0].channels), recordings)
 
 
@@ -125,6 +131,11 @@ def _sample_rate(entry: Entry, columns: list[Column]) -> float | None:
     return rate
 
 
+def load_for_model(entry: Entry, rate: float | None, names: Sequence[str]) -> Recording:
+    """Reads a recording as a model takes it: these channels in this order, at this rate."""
+    return conform(load(entry), rate, names)
+
+
 def conform(recording: Recording, rate: float | None, names: Sequence[str]) -> Recording:
     """The recording at this sample rate, with these channels in this order."""
     return _resampled(_reordered(recording, names), rate)
@@ -166,8 +177,5 @@ def _resampled(recording: Recording, rate: float | None) -> Recording:
             f"{recording.name} is at {recording.sample_rate:g} Hz and the model at {rate:g} Hz, "
             f"over {MAX_RATE_RATIO} times apart. Are both in Hz?"
         )
-    from scipy.signal import resample_poly  # Slow to import, and seldom needed.
-
-    ratio = Fraction(rate / recording.sample_rate).limit_denominator(2000)
-    signal = resample_poly(recording.signal, *ratio.as_integer_ratio(), axis=1, padtype="mean")
-    return replace(recording, signal=signal.astype(np.float32, copy=False), sample_rate=rate)
+    signal = resample(recording.signal, rate / recording.sample_rate)
+    return replace(recording, signal=signal, sample_rate=rate, recorded_rate=recording.sample_rate)

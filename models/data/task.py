@@ -48,8 +48,8 @@ class Task:
     @classmethod
     def load(cls, selection: Selection, sample_rate: float | None) -> "Task":
         classes = selection.classes()
-        recordings = load_together(selection.source + selection.target, sample_rate)
         count = len(selection.source)
+        recordings = load_together(selection.source + selection.target, sample_rate, count)
         if flat := [r.name for r in recordings[:count] if r.flat.all()]:
             raise InputError(f"a source recording never changes its value: {listing(flat, 5)}")
         return cls(selection, classes, recordings[:count], recordings[count:])

@@ -1,20 +1,15 @@
 """A run's report: one HTML file that needs no network and runs no script."""
 
-from __future__ import annotations
-
 from collections import Counter
 from importlib.resources import files
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import jinja2
 
+from ..diagnosis.diagnoses import Diagnosis
+from ..training.run import Run
 from . import figures
 from .envelopes import envelopes, ticks
-
-if TYPE_CHECKING:
-    from ..diagnosis import Diagnosis
-    from ..run import Run
 
 _STRIP_CELLS = 120
 

@@ -6,8 +6,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from ..data.recordings import Recording
-from ..model import Model
-from ..reference import sample_windows
+from ..diagnosis.model import Model
+from ..features.prototypes import sample_windows
 
 _HEIGHT = 50
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..networks import Network, infer
-from ..scoring import Examples
+from ..training.scoring import Examples
 
 _SCATTER_WINDOWS = 150
 _BLUE, _ORANGE, _GREY = "#1f66b3", "#d9700f", "#8a8f98"

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from ..data.task import Selection, Task
 from ..errors import InputError
-from ..run import METRICS_FILE, execute
 from ..settings import Settings, flag
+from ..training.run import METRICS_FILE, execute
 
 
 def fingerprint(selection: Selection) -> str:
@@ -78,4 +78,4 @@ def perform(job: Job) -> dict[str, bytes]:
     task = _task(job.selection, stamps, job.settings.sample_rate)
     run = execute(task, job.settings, baseline=False, progress=False)
     run.metrics["data"] = job.data
-    return run.files(report=False)
+    return run.files()

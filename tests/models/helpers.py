@@ -1,8 +1,8 @@
 from dstl_models.data.manifest import Entry, read_manifest
 from dstl_models.data.recordings import load
 from dstl_models.data.task import Selection, Task
-from dstl_models.run import execute
 from dstl_models.settings import Settings
+from dstl_models.training.run import execute
 
 TINY = {"steps": 4, "pretrain_steps": 4, "window": 1024, "stride": 512, "batch_size": 8}
 

@@ -5,7 +5,7 @@ import dstl_models
 import pytest
 import torch
 from dstl_models.cli import main
-from dstl_models.demonstration import plain_lmmd
+from dstl_models.commands.demo import plain_lmmd
 
 import dstl_ops
 

@@ -52,7 +52,7 @@ def text(folder, lines, name="r.csv"):
 
 @pytest.mark.parametrize("style", AS_SAVED)
 def test_text_as_people_save_it(tmp_path, monkeypatch, style):
-    monkeypatch.setattr("dstl_models.data.delimited._CHUNK_ROWS", 101)
+    monkeypatch.setattr("dstl_models.data.formats.delimited._CHUNK_ROWS", 101)
     np.testing.assert_array_equal(read(text(tmp_path, AS_SAVED[style])).signal, SIGNAL)
 
 

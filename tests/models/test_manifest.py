@@ -98,3 +98,31 @@ def test_two_spellings_of_a_name_are_refused(tmp_path, row, named):
     path = manifest(tmp_path, "\n".join(rows))
     with pytest.raises(InputError, match=f"{named} differ only in letter case"):
         dstl_models.train(path, source="bench", target="line", out=tmp_path / "run")
+
+
+def test_geometry_is_read_written_and_scanned(tmp_path):
+    path = tmp_path / "m.csv"
+    path.write_text("path;BPFO;bpfi;bsf\na.csv;3,585;5.415;2.357\nb.csv;8.6;11.4;\nc.csv;;;\n")
+    entries = read_manifest(path)
+    assert [e.geometry for e in entries] == [(3.585, 5.415, 2.357), (8.6, 11.4, None), None]
+    write_manifest(path, entries)
+    assert read_manifest(path) == entries
+    (tmp_path / "ok_600.npy").touch()
+    scanned = dstl_models.scan(tmp_path, pattern="{label}_{rpm}.npy", bpfo=3.585, bpfi=5.415)
+    assert read_manifest(scanned)[0].geometry == (3.585, 5.415, None)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ("3.6,,", "bpfi is missing"),
+        (",,2.4", "bpfo is missing"),
+        ("5.4,3.6,", "swapped"),
+        ("107.4,162.2,", "frequency in Hz"),
+        ("3.6,5.4,nan", "bsf must be an order"),
+    ],
+)
+def test_an_impossible_geometry_is_refused(tmp_path, cells, message):
+    (tmp_path / "m.csv").write_text(f"path,bpfo,bpfi,bsf\na.csv,{cells}\n")
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        read_manifest(tmp_path / "m.csv")

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 import torch
 from dstl_models import InputError, TrainingError
-from dstl_models.methods import reverse_gradient
-from dstl_models.settings import METHOD_NETWORKS
-from dstl_models.training import ramp
+from dstl_models.methods.adversarial import reverse_gradient
+from dstl_models.settings import METHODS
+from dstl_models.training.loop import ramp
 
 from .helpers import TINY, run, same_weights
 
-ADAPTING = [name for name in METHOD_NETWORKS if name not in ("orders", "source-only")]
+ADAPTING = [name for name in METHODS if name not in ("orders", "source-only")]
 
 
 @pytest.mark.parametrize("network", ["dstln", "commda"])
@@ -51,7 +51,7 @@ def test_the_schedule_and_the_reversal():
 
 
 def test_a_collapse_is_a_failure(short, monkeypatch):
-    monkeypatch.setattr("dstl_models.networks.standardise", torch.zeros_like)
+    monkeypatch.setattr("dstl_models.networks.convolutional.standardise", torch.zeros_like)
     with pytest.raises(TrainingError, match="collapsed"):
         run(short, "1", "11", method="lmmd", **TINY)
 

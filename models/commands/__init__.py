@@ -1,0 +1,3 @@
+"""One module per `dstl` command, with a function of the same name."""
+
+COMMANDS = ("train", "predict", "sweep", "shift", "export", "scan", "simulate", "demo")

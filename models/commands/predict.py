@@ -1,0 +1,88 @@
+"""`dstl predict`: a trained model on new recordings."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..data import manifest
+from ..data.manifest import Entry
+from ..data.recordings import check_files, each, load_for_model
+from ..diagnosis.diagnoses import (
+    RECORDINGS_FILE,
+    WINDOWS_FILE,
+    Diagnosis,
+    diagnose,
+    diagnosis_files,
+)
+from ..diagnosis.model import Model
+from ..errors import listing
+from ..files import PathLike, claim, write_files
+from ..training.loop import find_device
+
+_log = logging.getLogger(__name__)
+
+
+def predict(
+    run: PathLike,
+    files: PathLike | Sequence[PathLike],
+    *,
+    sample_rate: float | None = None,
+    channels: str | Sequence[str] = (),
+    rpm: float | str | None = None,
+    bpfo: float | None = None,
+    bpfi: float | None = None,
+    bsf: float | None = None,
+    condition: str | Sequence[str] = (),
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+) -> list[Diagnosis]:
+    """Diagnoses recordings, each over its whole length and window by window.
+
+    Nothing about a recording is taken from the training data: what the model needs to know must
+    come from the file, from a manifest or from these arguments.
+
+    Args:
+        run: the folder that `train` wrote.
+        files: recordings or manifests. Files joined by `|` are the channels of one recording.
+        sample_rate, channels, rpm, bpfo, bpfi, bsf: as in a manifest, for files that lack them.
+        condition: keeps only these conditions of a manifest.
+        out: a folder for predictions.csv and windows.csv.
+    """
+    model = Model.load(Path(run))
+    model.network.to(find_device(device))
+    if out is not None:
+        claim([Path(out, RECORDINGS_FILE), Path(out, WINDOWS_FILE)], overwrite)
+    given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf)
+    entries = manifest.entries_of(files, given, condition)
+    check_files(entries)
+
+    notes = {}
+
+    def diagnose_one(entry: Entry) -> Diagnosis:
+        if model.sample_rate is None:
+            notes["rate"] = (
+                "The model was trained without a sample rate, so nothing is resampled. "
+                "The diagnosis holds only for recordings at the rate of its training data."
+            )
+        ready = load_for_model(entry, model.sample_rate, model.channels)
+        if not entry.channels and ready.channels != model.channels:
+            notes["channels"] = (
+                f"Taking {listing(ready.channels)} of {entry.name} for the model's "
+                f"{listing(model.channels)}. Use --channels to choose."
+            )
+        diagnosis = diagnose(model, ready)
+        if diagnosis.distance is None:
+            spectra = model.reference.spectra
+            notes["unjudged"] = (
+                f"{entry.name} is not checked for being unlike every class. That takes "
+                f"{spectra.window:,} samples" + (" and --rpm." if spectra.tracked else ".")
+            )
+        return diagnosis
+
+    diagnoses = each(diagnose_one, entries)
+    for note in notes.values():
+        _log.warning(note)
+    if out is not None:
+        write_files(Path(out), diagnosis_files(model, diagnoses))
+    return diagnoses

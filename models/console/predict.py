@@ -1,0 +1,63 @@
+"""diagnose new recordings with a trained model"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import (
+    SEVERAL,
+    Options,
+    Parser,
+    add_columns,
+    add_output,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from ..diagnosis.diagnoses import Diagnosis
+
+
+def define(parser: Parser) -> None:
+    parser.add_argument("run", help="the folder that `dstl train` wrote")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="recordings, or a manifest")
+    add_columns(parser)
+    parser.add_argument("--condition", help="only these of a manifest", **SEVERAL)
+    parser.add_argument("--device", help="cpu, cuda or mps (default: CUDA if present)")
+    parser.add_argument(
+        "--windows",
+        dest="show",
+        action="store_const",
+        const=show_windows,
+        help="print every window too",
+    )
+    add_output(parser, "folder for predictions.csv and windows.csv", required=False)
+    parser.set_defaults(show=show_diagnoses)
+
+
+def show_diagnoses(diagnoses: "Sequence[Diagnosis]", options: Options) -> None:
+    print_table(
+        ["recording", "diagnosis", "confidence", "windows agreeing", "label", "uncertain"],
+        [
+            [
+                d.path if len(d.path) < 60 else d.path.split("|")[0],
+                d.prediction,
+                f"{d.confidence:.1%}",
+                f"{round(d.agreement * len(d.windows))} of {len(d.windows)}",
+                d.label or "",
+                d.uncertain or "",
+            ]
+            for d in diagnoses
+        ],
+    )
+
+
+def show_windows(diagnoses: "Sequence[Diagnosis]", options: Options) -> None:
+    print_table(
+        ["recording", "first sample", "diagnosis", "confidence"],
+        [
+            [d.path, str(w.start), w.prediction, f"{w.confidence:.1%}"]
+            for d in diagnoses
+            for w in d.windows
+        ],
+    )
+    print()
+    show_diagnoses(diagnoses, options)

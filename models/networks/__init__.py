@@ -1,0 +1,14 @@
+"""The networks. Each embeds a window as features, and classifies those."""
+
+from .base import WIDTH, Network, infer
+from .convolutional import Cnn, Commda, Dstln
+from .spectral import Spectral
+
+__all__ = ["NETWORKS", "WIDTH", "Network", "infer"]
+
+NETWORKS: dict[str, type[Network]] = {
+    "spectra": Spectral,
+    "cnn": Cnn,
+    "dstln": Dstln,
+    "commda": Commda,
+}

@@ -1,0 +1,60 @@
+"""The default method's network."""
+
+import torch
+from torch import Tensor, nn
+
+from ..data.windows import Inputs, Windows
+from ..features.prototypes import Reference
+from ..features.spectra import Spectra
+from ..settings import Settings
+from .base import Network
+
+
+class Spectral(Network):
+    """A linear map of the spectra, which starts out answering with the nearest class.
+
+    A source often has one recording per class. A network trained on that from scratch leans on
+    whichever few lines tell those apart, and the next speed moves them. It has no batch norm, which
+    would mix the target's shares of the classes into its features.
+    """
+
+    takes_spectra = True
+    LEAST_WIDTH = 32
+    SHARPNESS = 20
+    origin: Tensor
+    spacing: Tensor
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        width = max(self.LEAST_WIDTH, classes)
+        super().__init__(width, inputs=inputs, classes=classes)
+        self.register_buffer("origin", torch.zeros(inputs))
+        self.register_buffer("spacing", torch.ones(()))
+        self.projection = nn.Linear(inputs, width, bias=False)
+
+    @staticmethod
+    def inputs(windows: Windows, spectra: Spectra) -> Tensor:
+        return spectra.of(windows)
+
+    @staticmethod
+    def prepare(samples: Tensor, speeds: Tensor | None, spectra: Spectra) -> Tensor:
+        return spectra(samples, speeds)
+
+    @classmethod
+    @torch.no_grad()
+    def untrained(cls, source: Inputs, reference: Reference, settings: Settings) -> "Spectral":
+        means = reference.centres[0]
+        network, basis = cls(means.shape[1], len(means)), torch.linalg.qr(means.T).Q.T
+        network.origin.copy_(reference.origin)
+        network.spacing.copy_(reference.spacing)
+        network.projection.weight[: len(basis)] = reference.scaled(basis) * reference.spacing
+        # −‖z − m‖² is 2 m·z − ‖m‖², less a term that all classes share.
+        network.output.weight.zero_()[:, : len(basis)] = 2 * means @ basis.T
+        network.output.bias.copy_(-means.square().sum(1))
+        return network
+
+    def forward(self, spectra: Tensor) -> Tensor:
+        embedding: Tensor = self.projection((spectra.flatten(1) - self.origin) / self.spacing)
+        return embedding
+
+    def classify(self, embedding: Tensor, *, drop: bool = False) -> Tensor:
+        return self.SHARPNESS * super().classify(embedding)

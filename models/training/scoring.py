@@ -1,0 +1,72 @@
+"""Scoring a network against labels. This is the only use of the target's labels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..data.windows import Inputs, Windows, evenly
+from ..diagnosis.diagnoses import Diagnosis
+from ..errors import InputError, listing
+from ..networks import Network, infer
+
+_HEALTHY = re.compile(r"normal|healthy?|good|ok|baseline|no|nc?|h|type0", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Windows as a network takes them, and their labels, with −1 for none."""
+
+    inputs: Inputs
+    labels: Tensor
+
+    def sample(self, most: int) -> "Examples":
+        """An even sample, for pictures and curves."""
+        some = evenly(len(self.labels), most)
+        inputs = self.inputs.subset(some) if isinstance(self.inputs, Windows) else self.inputs[some]
+        return Examples(inputs, self.labels[some])
+
+    def confusion(self, network: Network) -> Tensor | None:
+        """Counts of [label, prediction], or None without labels."""
+        known = self.labels >= 0
+        if not known.any():
+            return None
+        _, probabilities = infer(network, self.inputs)
+        classes = probabilities.shape[1]
+        cells = (self.labels * classes + probabilities.argmax(1))[known]
+        rows = max(classes, int(self.labels.max()) + 1)
+        return cells.bincount(minlength=rows * classes).view(rows, classes)
+
+    def accuracy(self, network: Network) -> float | None:
+        return accuracy_of(self.confusion(network))
+
+
+def accuracy_of(confusion: Tensor | None) -> float | None:
+    return None if confusion is None else int(confusion.diagonal().sum()) / int(confusion.sum())
+
+
+def healthy_label(classes: Sequence[str], named: str | None) -> str | None:
+    if named is not None and named not in classes:
+        raise InputError(f"--healthy {named!r} is none of the source's labels: {listing(classes)}")
+    found = [named] if named else [name for name in classes if _HEALTHY.fullmatch(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def count_recordings(diagnoses: Sequence[Diagnosis], healthy: str | None) -> dict[str, int]:
+    """Errors by recording. Accuracy alone flatters "always healthy" on a real target."""
+    known = [d for d in diagnoses if d.label]
+    counts = {
+        "recordings": len(diagnoses),
+        "uncertain": sum(d.uncertain is not None for d in diagnoses),
+        "labelled": len(known),
+        "right": sum(d.prediction == d.label for d in known),
+    }
+    if healthy is None or not known:
+        return counts
+    return counts | {
+        "healthy": sum(d.label == healthy for d in known),
+        "false_alarms": sum(d.label == healthy != d.prediction for d in known),
+        "faulty": sum(d.label != healthy for d in known),
+        "missed_faults": sum(d.prediction == healthy != d.label for d in known),
+    }

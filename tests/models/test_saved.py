@@ -1,0 +1,51 @@
+"""What version 0.1.0 saved still opens, and gives the same numbers. See saved/make.py."""
+
+import csv
+import tarfile
+from pathlib import Path
+
+import dstl_models
+import pytest
+
+OPTIONS = {"steps": 12, "pretrain_steps": 12, "window": 1024, "stride": 512, "batch_size": 8}
+# The tables hold four decimals.
+ROUNDING = 1e-4
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with tarfile.open(Path(__file__).parent / "saved" / "v0.1.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        *(f"runs/{method}" for method in ("orders", "lmmd", "dstln", "commda")),
+        "sweep/1_to_11/orders_on_spectra/seed_0",
+    ],
+)
+def test_a_model_gives_the_same_probabilities(saved, run):
+    diagnoses = dstl_models.predict(saved / run, saved / "recordings/manifest.csv", condition="11")
+    for diagnosis, row in zip(diagnoses, rows(saved / run / "predictions.csv"), strict=True):
+        expected = {name[2:]: float(p) for name, p in row.items() if name.startswith("p_")}
+        assert diagnosis.probabilities == pytest.approx(expected, abs=ROUNDING)
+    confidences = [window.confidence for d in diagnoses for window in d.windows]
+    expected = [float(row["confidence"]) for row in rows(saved / run / "windows.csv")]
+    assert confidences == pytest.approx(expected, abs=ROUNDING)
+
+
+def test_a_sweep_resumes_without_training(saved):
+    out = saved / "sweep"
+    before = {path: path.stat().st_mtime_ns for path in out.rglob("model.safetensors")}
+    accuracies = [float(row["target_test_accuracy"]) for row in rows(out / "results.csv")]
+    sweep = dstl_models.sweep(
+        saved / "recordings/manifest.csv", out=out, pairs=["1:11"], runs=1, workers=0, **OPTIONS
+    )
+    assert [result.target_test_accuracy for result in sweep.results] == accuracies
+    assert len(before) == 2 and before == {path: path.stat().st_mtime_ns for path in before}
