@@ -31,8 +31,12 @@ class Recording:
     sample_rate: float | None
     rpm: NDArray[np.float32] | None = None
     """One speed, or several spread evenly over the recording."""
-    recorded_rate: float | None = None
-    """The sample rate in its file, if it has been resampled since."""
+    original: "Recording | None" = None
+    """The recording as it was read, if it has been resampled since."""
+
+    @property
+    def as_recorded(self) -> "Recording":
+        return self.original or self
 
     @property
     def name(self) -> str:
@@ -178,4 +182,4 @@ def _resampled(recording: Recording, rate: float | None) -> Recording:
             f"over {MAX_RATE_RATIO} times apart. Are both in Hz?"
         )
     signal = resample(recording.signal, rate / recording.sample_rate)
-    return replace(recording, signal=signal, sample_rate=rate, recorded_rate=recording.sample_rate)
+    return replace(recording, signal=signal, sample_rate=rate, original=recording)
