@@ -1,4 +1,4 @@
-"""Writing results: whole or not at all, never over earlier ones unasked, and text as text."""
+"""Writing results safely: never half a file, never over an earlier one without being asked."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from .errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-# What a spreadsheet would run as a formula. Signed numbers are harmless.
+# The start of a cell that a spreadsheet would run as a formula. Signed numbers are harmless.
 _FORMULA = r"(?![+-][\d.]+$)'*[=+\-@\t\r]"
 
 
@@ -31,7 +31,7 @@ def claim(paths: Iterable[Path], overwrite: bool) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
-    """Writes every file under a passing name, and only then renames them, in order.
+    """Writes every file under a temporary name, and only then renames them, in order.
 
     A full disk therefore leaves earlier results as they were. Of several files, the last marks a
     complete set: its old version goes first and its new one comes last. The files named in

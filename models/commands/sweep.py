@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields
+from functools import cache
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..data.manifest import Entry, conditions_of, find_conditions, read_manifest
+from ..data.manifest import Entry, conditions_of, find_conditions, read_manifests
 from ..data.task import Selection
+from ..diagnosis.model import ONNX_FILE
 from ..errors import InputError, TrainingError
-from ..files import PathLike, claim, write_file, write_files
+from ..files import PathLike, write_file, write_files
 from ..settings import METHODS, Settings
 from ..sweeps import tables
-from ..sweeps.jobs import Job, fingerprint
+from ..sweeps.jobs import Job
+from ..sweeps.provenance import checksum, file_checksum, fingerprint
 from ..sweeps.tables import Result
 from ..sweeps.workers import in_this_process, on_dask, on_processes
 from ..training.loop import find_device
@@ -43,7 +46,7 @@ class Sweep:
 
 
 def sweep(
-    manifest: PathLike,
+    manifest: PathLike | Sequence[PathLike],
     *,
     out: PathLike,
     pairs: Sequence[str | tuple[str, str]] = (),
@@ -68,18 +71,21 @@ def sweep(
             paths.
         options: the settings of `train`, for every run.
     """
-    folder, entries = Path(out), read_manifest(Path(manifest))
+    folder, entries = Path(out), read_manifests(manifest)
     seeds = seeds if runs is None else range(runs)
     if not seeds or (workers or 0) < 0:
         raise InputError("a sweep needs at least one seed, and --workers must not be negative")
-    tasks, recipes = _tasks(entries, pairs, conditions), _recipes(methods, options)
-    if (count := len(tasks) * len(recipes) * len(seeds)) > MAX_RUNS:
+    tasks, variants = _tasks(entries, pairs, conditions), _method_options(methods, options)
+    if (count := len(tasks) * len(variants) * len(seeds)) > MAX_RUNS:
         raise InputError(f"this sweep has {count:,} runs, and the limit is {MAX_RUNS:,}")
-    settings = [Settings.of(**recipe, seed=s) for recipe in recipes for s in dict.fromkeys(seeds)]
+    settings = [
+        Settings.of(**variant, seed=s) for variant in variants for s in dict.fromkeys(seeds)
+    ]
     selections = dict.fromkeys(Selection.of(entries, *task) for task in tasks)
-    marked = [(selection, fingerprint(selection)) for selection in selections]
-    jobs = [Job(selection, data, each) for selection, data in marked for each in settings]
-    claim([folder / "summary.md"], overwrite=True)
+    tables.claim_folder(folder)
+    of_file = cache(file_checksum)
+    described = [(s, fingerprint(s), checksum(s, of_file)) for s in selections]
+    jobs = [Job(*task, each) for task in described for each in settings]
 
     results = {job: _result(job, metrics) for job in jobs if (metrics := job.finished(folder))}
     waiting = [job for job in jobs if job not in results]
@@ -93,13 +99,15 @@ def sweep(
     bar = tqdm(total=len(jobs), initial=len(results), disable=not progress, unit="run")
     with bar, closing(outcomes):
         for job, outcome in outcomes:
-            results[job] = _keep(job, outcome, folder / job.folder)
+            results[job] = _save(job, outcome, folder / job.folder)
             bar.update()
 
     ordered = [results[job] for job in jobs]
     summary = tables.summary(ordered)
+    tables.claim_folder(folder)  # Again, since someone may have edited them during a long sweep.
     write_files(
-        folder, {"results.csv": tables.results_csv(ordered), "summary.md": summary.encode()}
+        folder,
+        {tables.RESULTS_FILE: tables.results_csv(ordered), tables.SUMMARY_FILE: summary.encode()},
     )
     return Sweep(ordered, summary)
 
@@ -119,7 +127,7 @@ def _tasks(
 
 
 def _pair(text: str, entries: list[Entry]) -> tuple[str, str]:
-    """Splits at the colon, or among several at the one between two conditions."""
+    """Splits SOURCE:TARGET. If the names hold colons too, it splits between two known ones."""
     splits = [(text[:i], text[i + 1 :]) for i, letter in enumerate(text) if letter == ":"]
     if not splits:
         raise InputError(f"a pair is SOURCE:TARGET, but got {text!r}")
@@ -127,7 +135,7 @@ def _pair(text: str, entries: list[Entry]) -> tuple[str, str]:
     return next((split for split in splits if known.issuperset(split)), splits[0])
 
 
-def _recipes(methods: str | Sequence[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+def _method_options(methods: str | Sequence[str], options: dict[str, Any]) -> list[dict[str, Any]]:
     """The options of each method, grouped by network with its source-only first."""
     names = [methods] if isinstance(methods, str) else list(methods)
     if "all" in names:
@@ -147,14 +155,13 @@ def _recipes(methods: str | Sequence[str], options: dict[str, Any]) -> list[dict
     ]
 
 
-def _keep(job: Job, outcome: dict[str, bytes] | BaseException, folder: Path) -> Result:
+def _save(job: Job, outcome: dict[str, bytes] | BaseException, folder: Path) -> Result:
     if isinstance(outcome, BaseException):
         expected = isinstance(outcome, InputError | TrainingError)
         reason = str(outcome) if expected else f"{type(outcome).__name__}: {outcome}"
         write_file(folder / _FAILURE_FILE, f"{reason}\n".encode())
         return _result(job, {"error": reason})
-    write_files(folder, outcome)
-    (folder / _FAILURE_FILE).unlink(missing_ok=True)
+    write_files(folder, outcome, remove=[_FAILURE_FILE, ONNX_FILE])
     return _result(job, json.loads(outcome[METRICS_FILE]))
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..errors import listing
 from . import (
+    SEVERAL,
     Options,
     Parser,
     add_columns,
@@ -19,6 +20,10 @@ def define(parser: Parser) -> None:
     )
     parser.add_argument("--layout", choices=["cwru", "phm2024"], help="default: whichever fits")
     parser.add_argument("--labels", metavar="FILE", help="PHM-2024's table of test labels")
+    parser.add_argument("--condition", metavar="NAME", help="the condition of every recording")
+    parser.add_argument(
+        "--rename", metavar="OLD=NEW", help="other names for labels, such as 'IR*=inner'", **SEVERAL
+    )
     add_columns(parser)
     add_output(parser, "the manifest (default: manifest.csv in the folder)", required=False)
     parser.set_defaults(show=show_manifest)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def define(parser: Parser) -> None:
-    parser.add_argument("manifest", help="the table of recordings")
+    parser.add_argument("manifest", nargs="+", help="the table of recordings, or several")
     parser.add_argument("--out", required=True, metavar="PATH", help="give it again to resume")
     parser.add_argument("--pairs", metavar="SOURCE:TARGET", help="default: all", **SEVERAL)
     parser.add_argument("--conditions", metavar="CONDITION", help="all pairs of these", **SEVERAL)

@@ -1,16 +1,19 @@
 """Reading labels and conditions from file names: by a pattern, or as a public data set has them."""
 
 import re
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from ..errors import InputError, listing
 from .formats import read_columns
 from .manifest import (
     Entry,
+    natural_order,
     positive_number,
-    read_table,
     speed,
 )
+from .tables import read_table
 
 # The four files of a PHM-Beijing 2024 recording, and the channels in each.
 PHM_FILES = {
@@ -36,44 +39,80 @@ _CWRU_NUMBERS = {
 }
 _CWRU_RPM = (1797, 1772, 1750, 1730)
 _FIELDS = ("label", "condition", "sample_rate", "rpm", "channel")
+_WORD = r"[^\W_]+"
 
 
 def by_pattern(root: Path, files: list[Path], pattern: str) -> list[Entry]:
-    expression = _expression(pattern)
-    recordings: dict[str, Entry] = {}
+    """The recordings whose paths end as the pattern says, with what its fields hold."""
+    expressions = [_expression(pattern, *lazy) for lazy in product(("?", ""), repeat=2)]
+    groups: dict[str, list[tuple[Path, dict[str, str]]]] = {}
     for file in files:
         name = file.relative_to(root).as_posix()
-        if not (match := expression.search(name)):
+        if not (matches := [match for e in expressions if (match := e.search(name))]):
             continue
-        found = match.groupdict()
-        rate = found.get("sample_rate")
+        match = matches[0]
+        if other := next((m for m in matches if m.groupdict() != match.groupdict()), None):
+            raise InputError(
+                f"the pattern {pattern!r} is ambiguous: {name} can be read as {_reading(match)}, "
+                f"or as {_reading(other)}. Write out more of the name, or mark a part that has "
+                "only letters and digits, as {label:word} or {:word}"
+            )
         # Files whose names differ only in {channel} are one recording.
-        if "channel" in found:
+        if "channel" in match.groupdict():
             name = name[: match.start("channel")] + "/" + name[match.end("channel") :]
-        earlier = recordings[name].paths if name in recordings else ()
-        recordings[name] = Entry(
-            paths=(*earlier, file),
-            label=found.get("label"),
-            condition=found.get("condition") or found["rpm"],
-            sample_rate=positive_number(rate, f"{file}: sample_rate") if rate else None,
-            rpm=speed(found.get("rpm", ""), f"{file}: rpm"),
-        )
-    return list(recordings.values())
+        groups.setdefault(name, []).append((file, match.groupdict()))
+    for group in groups.values():
+        group.sort(key=lambda member: natural_order(member[1].get("channel", "").casefold()))
+    _check_same_channels(groups.values())
+    return [_entry(tuple(file for file, _ in group), group[0][1]) for group in groups.values()]
 
 
-def _expression(pattern: str) -> re.Pattern[str]:
+def _reading(match: re.Match[str]) -> str:
+    return " and ".join(f"{field} {text!r}" for field, text in match.groupdict().items())
+
+
+def _check_same_channels(groups: Iterable[list[tuple[Path, dict[str, str]]]]) -> None:
+    """Such files count by their position, so one that is missing would shift the others."""
+    kinds = {tuple(f.get("channel", "").casefold() for _, f in g): g[0][0] for g in groups}
+    if len(kinds) > 1:
+        examples = (f"{listing(channels)} with {file.name}" for channels, file in kinds.items())
+        raise InputError(f"the recordings have different channels: {listing(examples, 3, '; ')}")
+
+
+def _entry(paths: tuple[Path, ...], fields: dict[str, str]) -> Entry:
+    rate = fields.get("sample_rate")
+    return Entry(
+        paths=paths,
+        label=fields.get("label"),
+        condition=fields.get("condition") or fields.get("rpm", ""),
+        sample_rate=positive_number(rate, f"{paths[0]}: sample_rate") if rate else None,
+        rpm=speed(fields.get("rpm", ""), f"{paths[0]}: rpm"),
+    )
+
+
+def _expression(pattern: str, lazy_fields: str, lazy_stars: str) -> re.Pattern[str]:
+    """The pattern as a regular expression. Given "?", its fields or stars take the least text."""
     pieces, seen = [], set()
-    for i, piece in enumerate(re.split(r"\{(\w*)\}", pattern.replace("\\", "/"))):
+    parts = re.split(r"(\{[\w:]*\}|\*)", pattern.replace("\\", "/"))
+    for i, part in enumerate(parts):
+        field, _, kind = part.strip("{}").partition(":")
         if i % 2 == 0:
-            pieces.append(re.escape(piece).replace(r"\*", "[^/]*"))
-        elif piece not in _FIELDS:
-            raise InputError(f"unknown field {{{piece}}} in the pattern; use {listing(_FIELDS)}")
+            pieces.append(re.escape(part))
+        elif part == "*":
+            pieces.append(f"[^/]*{lazy_stars}")
+        elif part == "{:word}":
+            pieces.append(_WORD + lazy_stars)
+        elif field not in _FIELDS or kind not in ("", "word"):
+            raise InputError(f"unknown field {part} in the pattern; use {listing(_FIELDS)}")
+        elif field in seen:
+            pieces.append(f"(?P={field})")
         else:
-            text = r"\d+(?:\.\d+)?" if piece in ("sample_rate", "rpm") else "[^/]+?"
-            pieces.append(f"(?P={piece})" if piece in seen else f"(?P<{piece}>{text})")
-            seen.add(piece)
-    if not seen & {"condition", "rpm"}:
-        raise InputError("the pattern needs a field {condition}, or {rpm} to serve as one")
+            text = (_WORD if kind else "[^/]+") + lazy_fields
+            if field in ("sample_rate", "rpm"):
+                # Right after another field, a number takes all its digits: ib600 is not ib60 and 0.
+                text = r"(?<!\d)(?<!\d\.)" * (not parts[i - 1]) + r"\d+(?:\.\d+)?"
+            pieces.append(f"(?P<{field}>{text})")
+            seen.add(field)
     return re.compile(f"(?:^|/){''.join(pieces)}$", re.IGNORECASE)
 
 
@@ -115,7 +154,7 @@ def phm2024(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
 
 def _phm_codes(path: Path) -> dict[int, str]:
     codes = {}
-    for place, row in read_table(path, "sample_number"):
+    for place, row in read_table(path, "sample_number").rows():
         cells = row["sample_number"], row.get("faultcode") or row.get("fault_code", "")
         sample, code = (re.fullmatch(r"(?i)(?:sample|type)?[ _]?(\d+)", cell) for cell in cells)
         if not sample or not code:

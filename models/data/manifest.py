@@ -1,20 +1,19 @@
 """The manifest: a table with one row per recording."""
 
-import csv
-import io
 import math
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError, listing
-from ..files import PathLike, csv_bytes, unguarded, write_file
+from ..files import PathLike, csv_bytes, write_file
+from .tables import WORKBOOKS, StoredNumber, has_column, read_table
 
 
 class Geometry(NamedTuple):
@@ -30,9 +29,23 @@ class Geometry(NamedTuple):
 
 COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm", *Geometry._fields)
 MAX_ORDER = 100
-MAX_MANIFEST_BYTES = 64 * 2**20
-_LINES_TO_HEADER = 100
-_Lines = list[tuple[str, list[str]]]
+# Other names of the columns, which can mean nothing else.
+_SYNONYMS = {
+    **dict.fromkeys(["fs", "sr", "samplerate", "sampling_rate", "samplingrate"], "sample_rate"),
+    **dict.fromkeys(["sample_frequency", "sampling_frequency", "sampling_freq"], "sample_rate"),
+    "channel": "channels",
+    "labels": "label",
+    "conditions": "condition",
+}
+# These may stand for a column, but also for something else, such as a train's speed in km/h.
+_DOUBTFUL = {"rate": "sample_rate"} | dict.fromkeys(
+    ["speed", "shaft_speed", "motor_speed", "rotation_speed", "rotational_speed"], "rpm"
+)
+_UNITS = {
+    "sample_rate": ("hz", "1/s", "s/s", "sps", "samples/s"),
+    "rpm": ("rpm", "r/min", "1/min", "u/min", "rev/min"),
+    **dict.fromkeys(Geometry._fields, ("order", "orders", "x")),
+}
 
 
 @dataclass(frozen=True)
@@ -50,71 +63,55 @@ class Entry:
     geometry: Geometry | None = None
 
 
-def read_table(path: Path, key: str) -> list[tuple[str, dict[str, str]]]:
-    """The rows below the header that has the column `key`, each with its place for messages.
-
-    Column names come back in lower case, with underscores for spaces.
-    """
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise InputError(f"{path} is over {MAX_MANIFEST_BYTES >> 20} MiB, too large for a manifest")
-    try:
-        rows = _below_header(path.read_text(encoding="utf-8-sig"), key, str(path))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'") from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not a readable table: {error}") from None
-    if rows is None:
-        raise InputError(f"{path} has no header row with a column {key!r}")
-    return _rows(*rows)
-
-
 def is_manifest(path: Path) -> bool:
     """Whether a file has a manifest's header, which tells it from a recording in text."""
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file, suppress(csv.Error):
-        return _below_header(file.read(2**16), "path", "") is not None
-    return False
-
-
-def _below_header(text: str, key: str, name: str) -> tuple[list[str], _Lines] | None:
-    for separator in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        for cells in islice(reader, _LINES_TO_HEADER):
-            header = [re.sub(r"[\s-]+", "_", cell.strip().casefold()) for cell in cells]
-            if key in header:
-                return header, [(f"{name}, line {reader.line_num}", cells) for cells in reader]
-    return None
-
-
-def _rows(header: list[str], lines: _Lines) -> list[tuple[str, dict[str, str]]]:
-    rows = []
-    for place, raw in lines:
-        cells = [unguarded(cell.strip()) for cell in raw]
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{place} has {len(cells)} cells under {len(header)} column names. "
-                "Put quotes around a value that holds the separator"
-            )
-        if twice := [name for name in COLUMNS if header.count(name) > 1]:
-            raise InputError(f"{place}: the header has the column {twice[0]!r} twice")
-        if any(cells):
-            rows.append((place, dict(zip(header, cells + [""] * len(header), strict=False))))
-    return rows
+    return has_column(path, "path")
 
 
 def read_manifest(path: Path) -> list[Entry]:
-    entries = [_entry(path.parent, place, row) for place, row in read_table(path, "path")]
+    table = read_table(path, "path")
+    header = [_column_meant(name, table.header, path) for name in table.header]
+    if twice := [name for name in COLUMNS if header.count(name) > 1]:
+        raise InputError(f"{path}: the header has the column {twice[0]!r} twice")
+    entries = [_entry(path.parent, *row) for row in replace(table, header=header).rows()]
     if not entries:
         raise InputError(f"{path} lists no recordings")
     return entries
 
 
 def read_manifests(paths: PathLike | Sequence[PathLike]) -> list[Entry]:
+    """The rows of one manifest or several. Conditions of the same name become one."""
     several = paths if isinstance(paths, list | tuple) else [paths]
-    return [entry for path in several for entry in read_manifest(Path(str(path)))]
+    distinct = {Path(str(path)).resolve(): Path(str(path)) for path in several}
+    tables = {path: read_manifest(path) for path in distinct.values()}
+    listed = Counter(name for entries in tables.values() for name in {e.name for e in entries})
+    # Results name each recording, so a name that two manifests use gets its folder in front.
+    return [
+        replace(entry, name=(path.parent / entry.name).as_posix())
+        if listed[entry.name] > 1
+        else entry
+        for path, entries in tables.items()
+        for entry in entries
+    ]
+
+
+def _column_meant(name: str, header: Sequence[str], path: Path) -> str:
+    """The manifest's column that a name stands for. Any other name is the user's own, and stays."""
+    match = re.fullmatch(r"(.+?)(?:_?[\[(](.*)[\])]|_(?:in_)?(k?hz|rpm)|_?/_?(k?hz))?", name)
+    base, unit = (match[1], match[2] or match[3] or match[4]) if match else ("", None)
+    known = _SYNONYMS.get(base, base if base in COLUMNS else None)
+    misspelt = get_close_matches(base, COLUMNS, 1, cutoff=0.92)
+    meant = known or _DOUBTFUL.get(base) or next(iter(misspelt), None)
+    if meant is None or meant in header or unit in ("km/h", "m/s", "mph"):
+        return name
+    units = _UNITS.get(meant)
+    if (units and unit in units) or (known and not (units and unit)):
+        return meant
+    raise InputError(
+        f"{path}: does the column {name!r} mean {meant!r}? If so, name it that"
+        + (f" and give it in the unit {units[0]!r}" if units else "")
+        + ". If not, give it another name"
+    )
 
 
 def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
@@ -206,7 +203,8 @@ def _float(cell: str) -> float:
 
 
 def _text(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell)
+    # Composed, since macOS and Windows write the same accented letter differently.
+    return unicodedata.normalize("NFC", str(cell))
 
 
 def names(cell: str) -> tuple[str, ...]:
@@ -214,7 +212,7 @@ def names(cell: str) -> tuple[str, ...]:
 
 
 def positive_number(cell: str, what: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell):
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) and not isinstance(cell, StoredNumber):
         raise InputError(
             f"{what} {cell!r} may hold a thousands separator or a decimal mark. "
             f"Write {re.sub('[.,]', '', cell)}, or {cell.replace(',', '.')}0"
@@ -267,6 +265,8 @@ def find_conditions(entries: Sequence[Entry], wanted: str | Sequence[str]) -> tu
 
 
 def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+    if path.suffix.lower() in WORKBOOKS:
+        raise InputError(f"{path}: a manifest is written as CSV, so name it .csv")
     folder = path.resolve().parent
     rows = [
         [

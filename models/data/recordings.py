@@ -1,19 +1,19 @@
 """Recordings in memory: read, checked, and brought to one sample rate and one channel order."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, listing
-from . import channels
+from .channels.names import are_numbers, match_names
+from .channels.selection import Channel, File, choose, find
+from .channels.timing import group_of, timing_of
+from .columns import Column
 from .formats import check_file, read_columns
-from .formats.columns import Column
 from .manifest import Entry
 from .sample_rates import common_rate, resample
 
@@ -33,6 +33,8 @@ class Recording:
     """One speed, or several spread evenly over the recording."""
     original: "Recording | None" = None
     """The recording as it was read, if it has been resampled since."""
+    is_listed: bool = False
+    """Whether the user gave the order of the channels, so that it counts where names differ."""
 
     @property
     def as_recorded(self) -> "Recording":
@@ -60,7 +62,7 @@ class Recording:
 
 
 def each(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """Maps over the items, and names all the faulty ones at once."""
+    """Does the work on every item, and reports all that fail in one error."""
     results, faults = [], []
     for item in items:
         try:
@@ -76,68 +78,89 @@ def check_files(entries: Sequence[Entry]) -> None:
     each(check_file, [path for entry in entries for path in entry.paths])
 
 
-def load_together(
-    entries: Sequence[Entry], sample_rate: float | None, sources: int | None = None
-) -> list[Recording]:
-    """With the first one's channels, at one rate. The first `sources` entries are the source's."""
+def load_together(entries: Sequence[Entry], sample_rate: float | None) -> list[Recording]:
+    """Recordings with the same channels, at this sample rate or else at a common one."""
+    return at_one_rate(load_alike(entries), [], sample_rate)
+
+
+def load_alike(entries: Sequence[Entry]) -> list[Recording]:
+    """Recordings with the channels of the first one that names them, in its order."""
     check_files(entries)
     recordings = each(load, entries)
-    rates = [recording.sample_rate for recording in recordings]
-    count = sources or len(rates)
-    rate = sample_rate or common_rate(rates[:count], rates[count:])
-    return each(lambda recording: conform(recording, rate, recordings[0].channels), recordings)
+    names = next((r for r in recordings if not are_numbers(r.channels)), recordings[0]).channels
+    return each(lambda recording: replace(_reordered(recording, names), channels=names), recordings)
 
 
-def load(entry: Entry) -> Recording:
-    files = {path: read_columns(path) for path in entry.paths}
-    rpm = None
-    if isinstance(entry.rpm, str):
-        path, tachometer = _find(files, entry.rpm)[0]
-        rpm = np.abs(channels.numbers(tachometer, path))
-        if not rpm.any():
-            raise InputError(f"{path}: the speed channel {tachometer.name} is always 0")
-        files[path] = [column for column in files[path] if column is not tachometer]
-    elif entry.rpm is not None:
-        rpm = np.array([entry.rpm], np.float32)
-
-    if entry.channels:
-        chosen = [found for name in dict.fromkeys(entry.channels) for found in _find(files, name)]
-    else:
-        chosen = [(path, c) for path in files for c in channels.signals(files[path], path)]
-    if len({len(column.values) for _, column in chosen}) > 1:
-        lengths = (f"{len(c.values):,} in {c.name} of {path.name}" for path, c in chosen)
-        raise InputError(
-            f"{entry.name}: its channels differ in length, so one may be truncated: "
-            + listing(lengths)
-        )
-    signal = np.empty((len(chosen), len(chosen[0][1].values)), np.float32)
-    for row, (path, column) in zip(signal, chosen, strict=True):
-        row[:] = channels.numbers(column, path)
-    names = tuple(column.name for _, column in chosen)
-    return Recording(entry, signal, names, _sample_rate(entry, [c for _, c in chosen]), rpm)
-
-
-def _find(files: dict[Path, list[Column]], name: str) -> list[tuple[Path, Column]]:
-    found = [(path, c) for path in files for c in channels.named(files[path], name, path)]
-    if not found:
-        present = dict.fromkeys(c.variable or c.name for path in files for c in files[path])
-        raise InputError(f"{listing(files)} has no channel {name!r}, only {listing(present)}")
-    return found
-
-
-def _sample_rate(entry: Entry, columns: list[Column]) -> float | None:
-    stored = sorted({column.sample_rate for column in columns if column.sample_rate})
-    rate = entry.sample_rate or (stored[0] if stored else None)
-    if rate and not all(math.isclose(rate, other, rel_tol=1e-3) for other in stored):
-        given = f", but {rate:g} Hz is given" if entry.sample_rate else ""
-        rates = " and ".join(f"{other:g} Hz" for other in stored)
-        raise InputError(f"{entry.name} is stored at {rates}{given}")
-    return rate
+def at_one_rate(
+    source: Sequence[Recording], target: Sequence[Recording], rate: float | None
+) -> list[Recording]:
+    rate = rate or common_rate(*([r.sample_rate for r in side] for side in (source, target)))
+    return each(lambda recording: _resampled(recording, rate), [*source, *target])
 
 
 def load_for_model(entry: Entry, rate: float | None, names: Sequence[str]) -> Recording:
     """Reads a recording as a model takes it: these channels in this order, at this rate."""
-    return conform(load(entry), rate, names)
+    return conform(load(entry, names), rate, names)
+
+
+def load(entry: Entry, wanted: Sequence[str] = ()) -> Recording:
+    """Reads a recording. If it has all the `wanted` channels, any others are left out."""
+    files = [File(path, read_columns(path)) for path in entry.paths]
+    rpm = None
+    if isinstance(entry.rpm, str):
+        file, tachometer = _tachometer(files, entry.rpm)
+        rpm = np.abs(_numbers(file, tachometer).astype(np.float32))
+        if not rpm.any():
+            raise InputError(f"{file.path}: the speed channel {tachometer.name} is always 0")
+        files = [other.without(tachometer) for other in files]
+    elif entry.rpm is not None:
+        rpm = np.array([entry.rpm], np.float32)
+
+    chosen, is_listed = choose(files, entry.channels, wanted)
+    rows = [_numbers(*channel) for channel in chosen]
+    if len({len(row) for row in rows}) > 1:
+        lengths = (f"{len(c.values):,} in {c.name} of {file.path.name}" for file, c in chosen)
+        raise InputError(
+            f"{entry.name}: its channels differ in length, so one may be truncated: "
+            + listing(lengths)
+        )
+    rate, names = _sample_rate(entry, chosen), tuple(column.name for _, column in chosen)
+    return Recording(entry, np.array(rows, np.float32), names, rate, rpm, is_listed=is_listed)
+
+
+def _tachometer(files: Sequence[File], name: str) -> Channel:
+    first, *others = found = find(files, name)
+    # Files side by side may each hold a copy of the one speed.
+    if any(file is first[0] for file, _ in others):
+        names = listing(column.name for _, column in found)
+        raise InputError(f"{first[0].path}: the speed channel {name!r} could be any of {names}")
+    return first
+
+
+def _numbers(file: File, column: Column) -> NDArray[Any]:
+    if problem := column.problem():
+        raise InputError(f"{file.path}, {problem}")
+    return column.values
+
+
+def _sample_rate(entry: Entry, chosen: Sequence[Channel]) -> float | None:
+    timings = []
+    # Channels of one table share their time column, which is slow to check.
+    tables = {(file, group_of(c), c.sample_rate): (file, c) for file, c in chosen}
+    for file, column in tables.values():
+        try:
+            timings.append(timing_of(column, file.axes))
+        except InputError as error:
+            raise InputError(f"{file.path}, {error}") from None
+    known = [timing for timing in timings if timing]
+    rate = entry.sample_rate or next((timing.rate for timing in known if timing.rate), None)
+    if rate and not all(timing.allows(rate) for timing in known):
+        rates = " and ".join(dict.fromkeys(f"{timing.possible[0]:,g} Hz" for timing in known))
+        given = f", but {rate:,g} Hz is given" if entry.sample_rate else ""
+        has_column = any(not column.sample_rate for _, column in chosen)
+        origin = "its time column says" if has_column else "it is stored at"
+        raise InputError(f"{entry.name}: {origin} {rates}{given}")
+    return rate
 
 
 def conform(recording: Recording, rate: float | None, names: Sequence[str]) -> Recording:
@@ -146,25 +169,24 @@ def conform(recording: Recording, rate: float | None, names: Sequence[str]) -> R
 
 
 def _reordered(recording: Recording, names: Sequence[str]) -> Recording:
-    if len(recording.channels) != len(names):
+    own = recording.channels
+    if order := match_names(own, names):
+        is_in_order = order == list(range(len(own)))
+        signal = recording.signal if is_in_order else recording.signal[order]
+        return replace(recording, signal=signal, channels=tuple(names))
+    if len(own) != len(names):
         raise InputError(
-            f"{recording.name} has {len(recording.channels)} channels "
-            f"({listing(recording.channels)}), but the model takes {len(names)} "
-            f"({listing(names)}). Choose with the manifest's column 'channels', or --channels"
+            f"{recording.name} has {len(own)} channels ({listing(own)}), but the model takes "
+            f"{len(names)} ({listing(names)}). Choose with the manifest's column 'channels', "
+            "or --channels"
         )
-    own, wanted = ([name.casefold() for name in side] for side in (recording.channels, names))
-    numbered = any(all(name.isdigit() for name in side) for side in (own, wanted))
-    # Channels that the user listed, or whose names say nothing, count by their position.
-    if own == wanted or recording.entry.channels or numbered or not set(own) & set(wanted):
-        return recording
-    if sorted(own) != sorted(set(wanted)):
+    if not (recording.is_listed or are_numbers(own) or are_numbers(names)):
         raise InputError(
-            f"{recording.name} has the channels {listing(recording.channels)}, but the model "
-            f"takes {listing(names)}. List them in that order in the manifest's column "
-            "'channels', or with --channels"
+            f"{recording.name} has the channels {listing(own)}, but the model takes "
+            f"{listing(names)}. List them one by one, in the model's order, in the manifest's "
+            "column 'channels' or with --channels"
         )
-    order = [own.index(name) for name in wanted]
-    return replace(recording, signal=recording.signal[order], channels=tuple(names))
+    return recording
 
 
 def _resampled(recording: Recording, rate: float | None) -> Recording:

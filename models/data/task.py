@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
 
 from ..errors import InputError, listing
 from .manifest import Entry, check_spelling, find_conditions
-from .recordings import Recording, load_together
+from .recordings import Recording, at_one_rate, load_alike
+
+# A copy saved as text is rounded. This is the largest difference, as a share of the signal's range.
+_COPY_TOLERANCE = 1e-4
+_COMPARED_FIRST = 64
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,12 @@ class Task:
     def load(cls, selection: Selection, sample_rate: float | None) -> "Task":
         classes = selection.classes()
         count = len(selection.source)
-        recordings = load_together(selection.source + selection.target, sample_rate, count)
+        recordings = load_alike(selection.source + selection.target)
         if flat := [r.name for r in recordings[:count] if r.flat.all()]:
             raise InputError(f"a source recording never changes its value: {listing(flat, 5)}")
+        source, target = recordings[:count], recordings[count:]
+        _check_disjoint(source, target)
+        recordings = at_one_rate(source, target, sample_rate)
         return cls(selection, classes, recordings[:count], recordings[count:])
 
     @property
@@ -63,3 +73,27 @@ class Task:
         """The target's labels that the source lacks, and no model can therefore answer."""
         labels = {entry.label for entry in self.selection.target if entry.label}
         return tuple(sorted(labels.difference(self.classes)))
+
+
+def _check_disjoint(source: Sequence[Recording], target: Sequence[Recording]) -> None:
+    """Refuses a target recording that is in the source too, under any name or in any format."""
+    copies = []
+    for shape in {r.signal.shape for r in source} & {r.signal.shape for r in target}:
+        originals, others = (
+            [r for r in side if r.signal.shape == shape] for side in (source, target)
+        )
+        stride = max(shape[1] // _COMPARED_FIRST, 1)
+        probes = np.stack([other.signal[:, ::stride] for other in others])
+        for original in originals:
+            tolerance = _COPY_TOLERANCE * np.ptp(original.signal, axis=1, keepdims=True)
+            close = (np.abs(probes - original.signal[:, ::stride]) <= tolerance).all((1, 2))
+            copies += [
+                original.name + f" and {other.name}" * (other.name != original.name)
+                for other in compress(others, close)
+                if (np.abs(other.signal - original.signal) <= tolerance).all()
+            ]
+    if copies:
+        raise InputError(
+            "the same recording is in the source and in the target, where the model would only "
+            f"recognise what it was trained on: {listing(sorted(copies), 5, '; ')}"
+        )

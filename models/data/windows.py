@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..settings import Settings
-from .recordings import Recording, each
+from .recordings import Recording
 
-# The share of a recording that lies before the validation part, the test part and the end.
+# Where the training, validation and test parts of a recording begin and end, in tenths of it.
 _TENTHS = (0, 5, 7, 10)
 _SPEED_POINTS = 32
 _BATCH_SAMPLES = 2**17
+_SHORTEST_WINDOW = Settings.__dataclass_fields__["window"].metadata["range"][0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +38,10 @@ class Windows:
         tenths: Sequence[int] = (0, 10),
     ) -> "Windows":
         """The windows that lie wholly between two tenths of each recording's duration."""
-
-        def starts_in(recording: Recording) -> Tensor:
-            first, end = (recording.samples * tenth // 10 for tenth in tenths)
-            if end - first < length:
-                needed = -(-length * 10 // (tenths[1] - tenths[0]))
-                rate = f" at {recording.sample_rate:g} Hz" if recording.sample_rate else ""
-                raise InputError(
-                    f"{recording.name} is too short: it has {recording.samples:,} samples{rate}, "
-                    f"and windows of {length:,} need {needed:,}"
-                    + (" to split it by time. Try a smaller --window" if needed > length else "")
-                )
-            return torch.arange(first, end - length + 1, stride)
-
-        starts = each(starts_in, recordings)
+        if problem := _too_short(recordings, length, tenths[1] - tenths[0]):
+            raise InputError(problem)
+        bounds = ([recording.samples * tenth // 10 for tenth in tenths] for recording in recordings)
+        starts = [torch.arange(first, end - length + 1, stride) for first, end in bounds]
         owners = torch.repeat_interleave(torch.tensor([len(some) for some in starts]))
         return cls(recordings, length, owners, torch.cat(starts))
 
@@ -69,7 +60,7 @@ class Windows:
         return Windows(self.recordings, self.length, self.owners[indices], self.starts[indices])
 
     def thinned(self, most: int) -> "Windows":
-        """At most so many of each recording's windows, evenly spread."""
+        """Up to `most` windows of each recording, evenly spread."""
         each_recording = torch.arange(len(self)).split(self.owners.bincount().tolist())
         return self.subset(torch.cat([some[evenly(len(some), most)] for some in each_recording]))
 
@@ -90,7 +81,7 @@ class Windows:
         return torch.tensor([classes.index(x) if x else -1 for x in labels])[self.owners]
 
     def count_disjoint(self) -> int:
-        """The most windows among these that share no sample."""
+        """The size of the largest subset of these windows in which no two share a sample."""
         count, free_from = 0, (0, 0)
         for owner, start in sorted(zip(self.owners.tolist(), self.starts.tolist(), strict=True)):
             if (owner, start) >= free_from:
@@ -108,12 +99,37 @@ def batches(inputs: Inputs) -> tuple[Tensor, ...]:
 
 
 def evenly(count: int, most: int) -> Tensor:
-    """At most so many of `count` indices, evenly spread."""
+    """Up to `most` of the indices below `count`, evenly spread."""
     return torch.linspace(0, count - 1, min(most, count), dtype=torch.float64).round().long()
 
 
+def check_window(recordings: Sequence[Recording], length: int, settings: Settings) -> None:
+    """Raises one error, with the window that would do, if any recording is too short."""
+    tenths = _TENTHS[2] - _TENTHS[1] if settings.protocol == "time" else 10
+    if problem := _too_short(recordings, length, tenths):
+        longest = min(recording.samples for recording in recordings) * tenths // 10
+        if longest < _SHORTEST_WINDOW:
+            raise InputError(f"{problem}. Even --window {_SHORTEST_WINDOW}, the least, is too long")
+        raise InputError(f"{problem}. Use --window {longest} or less")
+
+
+def _too_short(recordings: Sequence[Recording], length: int, tenths: int) -> str | None:
+    """Says which recordings hold no window in that many tenths of their duration, if any."""
+    short = [recording for recording in recordings if recording.samples * tenths // 10 < length]
+    if not short:
+        return None
+    shortest = min(short, key=lambda recording: recording.samples)
+    others = f", as are {len(short) - 1} more recordings" if len(short) > 1 else ""
+    rate = f" at {shortest.sample_rate:g} Hz" if shortest.sample_rate else ""
+    purpose = " to split it by time" if tenths < 10 else ""
+    return (
+        f"{shortest.name} is too short{others}: it has {shortest.samples:,} samples{rate}, and "
+        f"windows of {length:,} need {-(-length * 10 // tenths):,}{purpose}"
+    )
+
+
 def longest_window(recordings: Sequence[Recording]) -> int:
-    """The longest that fits into every part of a split by time."""
+    """The longest window that fits into every part of a split by time."""
     return min(r.samples for r in recordings) * (_TENTHS[2] - _TENTHS[1]) // 10
 
 
@@ -132,9 +148,9 @@ def split(
     recordings: Sequence[Recording], length: int, settings: Settings, *, is_source: bool
 ) -> Split:
     """Splits one domain by the protocol of the settings. No protocol looks at a label."""
+    check_window(recordings, length, settings)
     stride = settings.stride_for(length)
     if settings.protocol == "time":
-        # Validation, the shortest part, goes first so that an error asks for enough samples.
         scoring = max(stride, length // 4)
         validation = Windows.cut(recordings, length, scoring, _TENTHS[1:3])
         train = Windows.cut(recordings, length, stride, _TENTHS[:2])

@@ -10,22 +10,14 @@ from urllib.parse import quote
 
 from ..data.task import Selection, Task
 from ..errors import InputError
+from ..files import write_file
 from ..settings import Settings, flag
 from ..training.run import METRICS_FILE, execute
-
-
-def fingerprint(selection: Selection) -> str:
-    """Changes with a task's rows of the manifest and its files' sizes, but not with their place."""
-    rows = [
-        [e.name, e.label, e.condition, e.sample_rate, e.channels, e.rpm]
-        + [path.stat().st_size for path in e.paths if path.is_file()]
-        for e in selection.source + selection.target
-    ]
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+from .provenance import CHECKSUM_FILE, checksum, file_checksum, reproduces
 
 
 def _folder_name(conditions: str) -> str:
-    # With a checksum unless it is plain, since file systems limit length and may ignore case.
+    # File systems limit a name's length and may ignore its case, so such names get a hash.
     plain = quote(conditions, safe=",")
     if len(plain) <= 40 and plain == plain.lower() and "_to_" not in plain:
         return plain
@@ -37,6 +29,8 @@ class Job:
     selection: Selection
     data: str
     """The selection's fingerprint."""
+    checksum: str
+    """That of the selection's files."""
     settings: Settings
 
     @property
@@ -59,23 +53,32 @@ class Job:
             return None
         then, now = metrics.get("settings", {}), asdict(self.settings)
         changed = [flag(k) for k in now if k != "device" and then.get(k) != now[k]]
-        if changed or metrics.get("data") != self.data:
+        if changed or metrics.get("data") != self.data or not self._has_same_contents(path.parent):
             what = f"another {changed[0]}" if changed else "other recordings"
             raise InputError(f"{path.parent} was run with {what}. Choose another --out")
         return metrics
 
+    def _has_same_contents(self, run: Path) -> bool:
+        path = run / CHECKSUM_FILE
+        if not path.exists() and reproduces(run, self.task(), self.settings):
+            write_file(path, f"{self.checksum}\n".encode())
+        return path.exists() and path.read_text().strip() == self.checksum
+
+    def task(self) -> Task:
+        return _load(self.selection, self.checksum, self.settings.sample_rate)
+
 
 @lru_cache(maxsize=1)
-def _task(selection: Selection, stamps: tuple[int, ...], sample_rate: float | None) -> Task:
-    """Jobs come task by task. The stamps tell a long-lived worker that a file has changed."""
-    return Task.load(selection, sample_rate)
+def _load(selection: Selection, expected: str, sample_rate: float | None) -> Task:
+    """Cached, because the jobs of one task follow each other."""
+    task = Task.load(selection, sample_rate)
+    if checksum(selection, file_checksum) != expected:
+        raise InputError("its recordings are not those that the sweep began with. Run it again")
+    return task
 
 
 def perform(job: Job) -> dict[str, bytes]:
     """Returns the run's files, so that a worker needs no access to the sweep's folder."""
-    paths = (path for e in job.selection.source + job.selection.target for path in e.paths)
-    stamps = tuple(path.stat().st_mtime_ns for path in paths if path.is_file())
-    task = _task(job.selection, stamps, job.settings.sample_rate)
-    run = execute(task, job.settings, baseline=False, progress=False)
+    run = execute(job.task(), job.settings, baseline=False, progress=False)
     run.metrics["data"] = job.data
-    return run.files()
+    return {CHECKSUM_FILE: f"{job.checksum}\n".encode()} | run.files()

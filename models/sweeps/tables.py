@@ -1,13 +1,20 @@
 """A sweep's results as the papers give them: a comparison of methods, and an accuracy matrix."""
 
+import csv
+import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
+from pathlib import Path
 from statistics import mean, stdev
+from typing import Any
 
-from ..files import csv_bytes
+from ..errors import InputError
+from ..files import claim, csv_bytes, unguarded
 
+RESULTS_FILE, SUMMARY_FILE = "results.csv", "summary.md"
 # A table with more tasks than this gives only their mean, and leaves the rest to the matrices.
 _MOST_TASKS = 8
 
@@ -32,6 +39,35 @@ class Result:
 
 def results_csv(results: Sequence[Result]) -> bytes:
     return csv_bytes([[field.name for field in fields(Result)], *map(astuple, results)])
+
+
+def claim_folder(folder: Path) -> None:
+    """Checks that the tables in a folder, if there are any, are just as a sweep wrote them."""
+    paths = folder / RESULTS_FILE, folder / SUMMARY_FILE
+    claim(paths, overwrite=True)
+    try:
+        results = _read_results(paths[0])
+        written = {paths[0]: results_csv(results), paths[1]: summary(results).encode()}
+    except (FileNotFoundError, csv.Error, TypeError, ValueError):
+        written = {}
+    for path in filter(Path.exists, paths):
+        if path not in written or path.read_bytes().splitlines() != written[path].splitlines():
+            raise InputError(
+                f"{path} is not as a sweep wrote it, and would be overwritten. "
+                "Move it away, or choose another --out"
+            )
+
+
+def _read_results(path: Path) -> list[Result]:
+    _, *rows = csv.reader(io.StringIO(path.read_bytes().decode()))
+    # Every field that is not text is a number, which JSON reads as an int or a float.
+    is_text = [field.type in (str, str | None) for field in fields(Result)]
+    results = []
+    for row in rows:
+        cells = zip(map(unguarded, row), is_text, strict=True)
+        values: list[Any] = [(c if text else json.loads(c)) if c else None for c, text in cells]
+        results.append(Result(*values))
+    return results
 
 
 def summary(results: Sequence[Result]) -> str:

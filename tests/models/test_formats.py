@@ -1,3 +1,10 @@
+"""Binary and instrument formats, against files from their libraries' writers or their specs."""
+
+import io
+import pickle
+import struct
+import warnings
+
 import h5py
 import nptdms
 import numpy as np
@@ -10,80 +17,6 @@ from scipy.io import savemat, wavfile
 from .helpers import read
 
 SIGNAL = np.random.default_rng(0).standard_normal((2, 300)).round(4).astype("f")
-ROWS = [f"{a:.4f},{b:.4f}" for a, b in SIGNAL.T]
-
-
-def numbered(cell):
-    return [f"{cell(i)},{row}" for i, row in enumerate(ROWS)]
-
-
-def german(lines):
-    return [line.replace(",", ";").replace(".", ",") for line in lines]
-
-
-def tabbed(lines):
-    return [line.replace(",", "\t") + "\t" for line in lines]
-
-
-AS_SAVED = {
-    "clean": ["x,y", *ROWS],
-    "no header": ROWS,
-    "semicolons and decimal commas": german(["x,y", *ROWS]),
-    "byte-order mark": ["\ufeffx,y", *ROWS],
-    "empty rows": ["", "x,y", "", *ROWS[:100], ",", "", *ROWS[100:], ",", ""],
-    "title": ["Bench 3, run of 12 May", "", "x,y", *ROWS],
-    "units": ["x,y", "g,m/s2", *ROWS],
-    "time": ["Time (s),x,y", *numbered(lambda i: i / 1000)],
-    "unnamed time": numbered(lambda i: i / 1000),
-    "clock": ["when,x,y", *numbered(lambda i: f"2024-05-12 10:00:00.{i:03}")],
-    "index": [",x,y", *numbered(str)],
-    "quotes": ['"x","y"', *('"' + row.replace(",", '","') + '"' for row in ROWS)],
-    "spaces": ["x  y", *(" " + row.replace(",", "   ") for row in ROWS)],
-    "carriage returns": [f"{row}\r" for row in ["x,y", *ROWS]],
-    "all at once": ["\ufeffMessung", *german(["Zeit,X,Y", "", *numbered(lambda i: i / 1000)])],
-    "Southeast University": tabbed([*(f"Setting {i}:,{i}" for i in range(15)), "Data", *ROWS]),
-}
-
-
-def text(folder, lines, name="r.csv"):
-    (folder / name).write_bytes("\n".join(lines).encode())
-    return folder / name
-
-
-@pytest.mark.parametrize("style", AS_SAVED)
-def test_text_as_people_save_it(tmp_path, monkeypatch, style):
-    monkeypatch.setattr("dstl_models.data.formats.delimited._CHUNK_ROWS", 101)
-    np.testing.assert_array_equal(read(text(tmp_path, AS_SAVED[style])).signal, SIGNAL)
-
-
-@pytest.mark.parametrize("title", [[], ["Messung"]])
-def test_one_column(tmp_path, title):
-    lines = [row.split(",")[0] for row in ROWS]
-    lines = german([*title, *lines]) if title else lines
-    np.testing.assert_array_equal(read(text(tmp_path, lines)).signal, SIGNAL[:1])
-
-
-def test_channels_are_named_in_any_case_and_order(tmp_path):
-    recording = read(text(tmp_path, AS_SAVED["time"]), channels=("Y", "x"))
-    np.testing.assert_array_equal(recording.signal, SIGNAL[::-1])
-
-
-@pytest.mark.parametrize(
-    ("lines", "cause"),
-    [
-        (["x,y", *ROWS[:9], "1.0,NaN", *ROWS[9:]], "line 11, channel y"),
-        (["x,y", *ROWS[:9], "1.0,", *ROWS[9:]], "line 11, channel y: the value is missing"),
-        (["x,y", *ROWS[:9], "oops,1.0", *ROWS[9:]], "line 11, channel x: 'oops' is not a number"),
-        (["x,y", *ROWS[:9], "1e38,1.0", *ROWS[9:]], "beyond the limit"),
-        (["x,y", *ROWS, "0.3"], "may be truncated"),
-        (["x,y", "a,b"], "no row of numbers"),
-        (["1,25"] * 100, "decimal comma"),
-        ([], "is empty"),
-    ],
-)
-def test_bad_text_is_named(tmp_path, lines, cause):
-    with pytest.raises(InputError, match=f"r.csv.*{cause}"):
-        read(text(tmp_path, lines))
 
 
 def write_mat_73(path):
@@ -100,6 +33,39 @@ def write_tdms(path):
         writer.write_segment([nptdms.ChannelObject("g", *r, {"wf_increment": 1e-3}) for r in rows])
 
 
+def uff(name, values, interval=1e-3, function=1, count=None):
+    """A dataset 58 in single precision."""
+    lines = ["    -1", "    58", name, *["NONE"] * 4]
+    lines.append(f"{function:5}{0:10}{0:5}{0:10} {'NONE':10}{7:10}{-3:4} {'NONE':10}{1:10}{3:4}")
+    lines.append(f"{2:10}{count or len(values):10}{1:10}{0:13.5E}{interval:13.5E}{0:13.5E}")
+    lines += [f"{kind:10}{0:5}{0:5}{0:5} {'NONE':20} {'NONE':20}" for kind in (17, 12, 0, 0)]
+    lines += ["".join(f"{x:13.5E}" for x in values[i : i + 6]) for i in range(0, len(values), 6)]
+    return "\n".join([*lines, "    -1", ""])
+
+
+def lvm(segments, x_columns="No", rate=1000, pause=0.0):
+    lines = ["LabVIEW Measurement\t", "Separator\tTab", "Decimal_Separator\t."]
+    lines += [f"X_Columns\t{x_columns}", "***End_of_Header***\t"]
+    start, gap = 0.0, "\t\t" if x_columns == "Multi" else "\t"
+    for segment in segments:
+        count = segment.shape[1]
+        settings = {
+            "Samples": count,
+            "X_Dimension": "Time",
+            "X0": start,
+            "Delta_X": f"{1 / rate:f}",
+        }
+        lines += ["\t", f"Channels\t2{gap}\t"]
+        lines += [f"{key}\t{value}{gap}{value}\t" for key, value in settings.items()]
+        second = "X_Value\t" * (x_columns == "Multi")
+        lines += ["***End_of_Header***\t\t\t", f"X_Value\tx\t{second}y\tComment"]
+        for i, (x, y) in enumerate(segment.T):
+            time = "" if x_columns == "No" else f"{start + i / rate:f}"
+            lines.append(f"{time}\t{x:f}\t" + f"{time}\t" * (x_columns == "Multi") + f"{y:f}")
+        start += count / rate + pause
+    return "\n".join([*lines, ""])
+
+
 WRITERS = {
     "v5.mat": lambda path: savemat(path, {"x": SIGNAL.T, "rate": 1000, "note": "text"}),
     "v73.mat": write_mat_73,
@@ -108,6 +74,8 @@ WRITERS = {
     "r.wav": lambda path: wavfile.write(path, 1000, SIGNAL.T),
     "r.parquet": lambda path: pd.DataFrame(SIGNAL.T, columns=["x", "y"]).to_parquet(path),
     "r.tdms": write_tdms,
+    "r.uff": lambda path: path.write_text(uff("x", SIGNAL[0]) + uff("y", SIGNAL[1])),
+    "r.lvm": lambda path: path.write_text(lvm([SIGNAL])),
 }
 
 
@@ -116,7 +84,9 @@ def test_each_format_whole_and_truncated(tmp_path, name):
     WRITERS[name](path := tmp_path / name)
     recording = read(path)
     np.testing.assert_array_equal(recording.signal, SIGNAL)
-    assert recording.sample_rate == (1000 if path.suffix in (".wav", ".tdms") else None)
+    assert recording.sample_rate == (
+        1000 if path.suffix in (".wav", ".tdms", ".uff", ".lvm") else None
+    )
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(InputError, match=f"{name}.*truncated"):
         read(path)
@@ -143,15 +113,6 @@ def test_paderborn(tmp_path):
     np.testing.assert_array_equal(read(path, channels=("vibration_1",)).signal, SIGNAL[1:])
 
 
-def test_files_side_by_side_and_a_speed_channel(tmp_path):
-    first = text(tmp_path, AS_SAVED["clean"], "a.csv")
-    second = text(tmp_path, ["speed,z,w", *numbered(lambda i: 900 + i % 2)], "b.csv")
-    recording = read(first, second, rpm="speed", sample_rate=1801)
-    assert (recording.channels, recording.revolution) == (tuple("xyzw"), 120)
-    with pytest.raises(InputError, match="differ in length"):
-        read(first, text(tmp_path, ROWS[:-1], "b.csv"))
-
-
 def test_resampling_keeps_a_tone_and_drops_what_would_alias(tmp_path):
     def tone(hz, rate):
         return np.sin(2 * np.pi * hz * np.arange(rate) / rate)
@@ -161,6 +122,157 @@ def test_resampling_keeps_a_tone_and_drops_what_would_alias(tmp_path):
     np.testing.assert_allclose(recording.signal[0, 50:-50], tone(500, 12_000)[50:-50], atol=5e-3)
 
 
-def test_columns_in_another_order_are_put_right(tmp_path):
-    recording = conform(read(text(tmp_path, AS_SAVED["clean"])), None, ["Y", "X"])
-    np.testing.assert_array_equal(recording.signal, SIGNAL[::-1])
+def test_resampling_keeps_a_stuck_channel_flat(tmp_path):
+    np.save(tmp_path / "r.npy", [SIGNAL[0], np.full(300, 0.7)])
+    recording = conform(read(tmp_path / "r.npy", sample_rate=51_200), 12_000, ["1", "2"])
+    assert recording.flat.tolist() == [False, True]
+
+
+def write_mat_with_object(path, **arrays):
+    """A string as MATLAB 7.3 stores it: a reference into a store of bytes."""
+    write_mat_73(path)
+    with h5py.File(path, "r+") as file:
+        del file["x"]
+        store = file.create_dataset("#refs#/a", data=np.arange(400, dtype="u1")[None] * 37)
+        file.create_dataset("#subsystem#/MCOS", data=[[store.ref] * 2], dtype=h5py.ref_dtype)
+        file["note"] = np.array([[0xDD000000, 2, 1, 1, 1, 1]], "u4")
+        file.update(arrays)
+        classes = {"note": "string", "#subsystem#/MCOS": "FileWrapper__", "#refs#/a": "uint8"}
+        for name, kind in (classes | dict.fromkeys(arrays, "single")).items():
+            file[name].attrs["MATLAB_class"] = np.bytes_(kind)
+
+
+def test_matlab_objects_are_no_signal(tmp_path, caplog):
+    write_mat_with_object(path := tmp_path / "r.mat")
+    with pytest.raises(InputError, match="holds no signal"):
+        read(path)
+    write_mat_with_object(path, acc=SIGNAL[:1])
+    assert read(path).channels == ("acc",)
+    assert "r.mat: pymatreader cannot import Matlab string" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["v7", "v7.3"])
+def test_matlab_tables_and_timetables(tmp_path, version):
+    matio = pytest.importorskip("matio", reason="mat-io needs Python 3.11")
+    table = pd.DataFrame(SIGNAL.T, columns=["x", "y"])
+    timetable = table.set_index(np.arange(300) * np.timedelta64(2_000_000, "ns"))
+    variables = {"T": table, "run": {"TT": timetable, "acc": SIGNAL[1]}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The writer says that MATLAB shows durations in seconds.
+        matio.save_to_mat(path := tmp_path / "r.mat", variables, version=version)
+    for name, rate in ("T", None), ("TT", 500):
+        recording = read(path, channels=(name,))
+        np.testing.assert_array_equal(recording.signal, SIGNAL)
+        assert recording.sample_rate == rate
+    np.testing.assert_array_equal(read(path, channels=("T.y", "run.acc")).signal, SIGNAL[[1, 1]])
+
+
+def test_a_time_vector_in_a_mat_is_never_the_signal(tmp_path):
+    time = np.arange(300) / 12_000
+    savemat(path := tmp_path / "r.mat", {"acc": np.ones((300, 3, 2)), "t": time})
+    with pytest.raises(InputError, match=r"acc has the shape \(300, 3, 2\)"):
+        read(path)
+    savemat(path, {"acc": SIGNAL[0], "t": time})
+    assert (read(path).channels, read(path).sample_rate) == (("acc",), 12_000)
+
+
+def tdms(properties=None, segments=1):
+    content = io.BytesIO()
+    with nptdms.TdmsWriter(content) as writer:
+        for _ in range(segments):
+            writer.write_segment([nptdms.ChannelObject("rig", "acc", SIGNAL[0], properties)])
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("properties", "given", "rate"),
+    [
+        ({"wf_increment": 1.0}, 12_000, 12_000),
+        ({"wf_increment": 1.0}, None, None),
+        ({"wf_increment": 1 / 12, "wf_xunit_string": "ms"}, None, 12_000),
+        ({"wf_increment": 1.0, "wf_xunit_string": "ms"}, None, 1000),
+    ],
+)
+def test_the_sample_rate_of_a_tdms(tmp_path, properties, given, rate):
+    (path := tmp_path / "r.tdms").write_bytes(tdms(properties))
+    assert read(path, sample_rate=given).sample_rate == rate
+
+
+def test_a_stale_tdms_index_is_ignored(tmp_path):
+    with nptdms.TdmsWriter(str(path := tmp_path / "r.tdms"), index_file=True) as writer:
+        writer.write_segment([nptdms.ChannelObject("rig", "acc", SIGNAL[0])])
+    path.write_bytes(tdms(segments=2))
+    assert read(path).samples == 600
+
+
+@pytest.mark.parametrize("kept", [10, 40, 200], ids=["lead-in", "metadata", "data"])
+def test_a_tdms_cut_in_its_last_segment(tmp_path, kept):
+    (path := tmp_path / "r.tdms").write_bytes(tdms(segments=2)[: len(tdms()) + kept])
+    with pytest.raises(InputError, match="it is truncated"):
+        read(path)
+
+
+def test_a_tdms_whose_logger_was_stopped(tmp_path):
+    content = tdms()
+    (path := tmp_path / "r.tdms").write_bytes(content[:12] + b"\xff" * 8 + content[20:])
+    np.testing.assert_array_equal(read(path).signal, SIGNAL[:1])
+
+
+def test_a_wav_with_a_wrong_total_size(tmp_path):
+    samples = (SIGNAL[0] * 1000).astype("i2")
+    wavfile.write(path := tmp_path / "r.wav", 12_000, samples)
+    content = path.read_bytes()
+    path.write_bytes(content[:4] + struct.pack("<I", len(content)) + content[8:])
+    np.testing.assert_array_equal(read(path).signal[0] * 2**15, samples)
+
+
+def test_parquet_with_lists_or_a_time_index(tmp_path):
+    pd.DataFrame({"wave": list(SIGNAL)}).to_parquet(path := tmp_path / "r.parquet")
+    with pytest.raises(InputError, match="the cells are lists"):
+        read(path)
+    times = pd.date_range("2024-05-12", periods=300, freq="50us", tz="UTC")
+    pd.DataFrame({"x": SIGNAL[0]}, times).to_parquet(path)
+    assert (read(path).channels, read(path).sample_rate) == (("x",), 20_000)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_uff_under_the_suffix_of_text(tmp_path, ending):
+    content = uff("NONE", [*SIGNAL[0, :298], 0, 0], 1 / 12_000, count=298)
+    (path := tmp_path / "r.txt").write_bytes(content.replace("\n", ending).encode())
+    recording = read(path)
+    np.testing.assert_array_equal(recording.signal, SIGNAL[:1, :298])
+    assert (recording.channels, recording.sample_rate) == (("7-Z",), 12_000)
+
+
+def test_binary_uff(tmp_path):
+    header = uff("x", SIGNAL[0]).splitlines()[:13]
+    header[1] = f"{58:6}b{1:6}{2:6}{11:12}{1200:12}{0:6}{0:6}{0:12}{0:12}"
+    content = "\n".join([*header, ""]).encode() + SIGNAL[0].astype("<f").tobytes() + b"    -1\n"
+    (path := tmp_path / "r.dat").write_bytes(content)
+    np.testing.assert_array_equal(read(path).signal, SIGNAL[:1])
+
+
+def test_a_spectrum_in_uff_is_no_recording(tmp_path):
+    (path := tmp_path / "r.unv").write_text(uff("x", SIGNAL[0], function=12))
+    with pytest.raises(InputError, match="no dataset 58 with a time signal"):
+        read(path)
+
+
+@pytest.mark.parametrize("x_columns", ["No", "One", "Multi"])
+def test_lvm_in_segments(tmp_path, x_columns):
+    segments = np.split(SIGNAL, 3, axis=1)
+    (path := tmp_path / "r.lvm").write_text(lvm(segments, x_columns, 2000).replace(".", ","))
+    recording = read(path)
+    np.testing.assert_array_equal(recording.signal, SIGNAL)
+    assert (recording.channels, recording.sample_rate) == (("x", "y"), 2000)
+    path.write_text(lvm(segments, x_columns, pause=1))
+    with pytest.raises(InputError, match="a gap"):
+        read(path)
+
+
+def test_a_pickle_beside_an_lvm_is_not_loaded(tmp_path):
+    (path := tmp_path / "r.lvm").write_text(lvm([SIGNAL]))
+    (cached := tmp_path / "r.lvm.pkl").write_bytes(pickle.dumps({"Segments": 0}))
+    while cached.stat().st_ctime <= path.stat().st_ctime:  # lvm_read takes only a newer one.
+        cached.touch()
+    np.testing.assert_array_equal(read(path).signal, SIGNAL)

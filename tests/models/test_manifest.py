@@ -1,10 +1,8 @@
 import dstl_models
-import numpy as np
+import openpyxl
 import pytest
 from dstl_models import InputError
-from dstl_models.data.manifest import Entry, read_manifest, write_manifest
-from dstl_models.data.recordings import load
-from scipy.io import savemat
+from dstl_models.data.manifest import Entry, read_manifest, read_manifests, write_manifest
 
 CLEAN = "path,label,condition,sample_rate,channels,rpm\na.csv|b.csv,worn,07,12000.5,x|y,speed\n"
 
@@ -24,6 +22,9 @@ def manifest(folder, text):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("path,label,condition,sample_rate", "Path,LABEL,Condition,Sample Rate"),
         "Recordings, May\n\n" + CLEAN.replace("\n", "\n,,,,,\n\n"),
+        CLEAN.replace("sample_rate,channels,rpm", "Sample rate (Hz),Channel,RPM"),
+        CLEAN.replace("sample_rate,channels,rpm", "fs,channel,Speed [r/min]"),
+        CLEAN.replace("rpm\n", "rpm,speed,sample_date\n"),
         "," + CLEAN.replace("\na.csv", "\n0,a.csv"),
     ],
 )
@@ -41,6 +42,10 @@ def test_a_manifest_as_people_save_it(tmp_path, text):
         (CLEAN.replace("12000.5", "12.000"), "thousands separator"),
         (CLEAN.replace("speed", "-5"), "line 2: rpm"),
         (CLEAN.replace("worn", "worn, badly"), "7 cells under 6"),
+        (CLEAN.replace("rpm", "speed"), "'speed' mean 'rpm'"),
+        (CLEAN.replace("sample_rate", "fs (kHz)"), "mean 'sample_rate'.*'hz'"),
+        (CLEAN.replace("channels", "chanels"), "mean 'channels'"),
+        (CLEAN.replace("rpm", "bpfo_hz"), "mean 'bpfo'"),
         (CLEAN.splitlines()[0], "lists no recordings"),
     ],
 )
@@ -53,40 +58,6 @@ def test_a_label_like_a_formula_stays_text(tmp_path):
     write_manifest(tmp_path / "m.csv", [Entry((tmp_path / "a",), "=1+1", "-10")])
     assert ",'=1+1,-10," in (tmp_path / "m.csv").read_text()
     assert read_manifest(tmp_path / "m.csv")[0].label == "=1+1"
-
-
-def test_scan_by_pattern(tmp_path):
-    for name in "ok_600_x", "ok_600_y", "worn_900_x", "worn_900_y", "notes":
-        (tmp_path / f"{name}.csv").write_text("1\n")
-    path = dstl_models.scan(tmp_path, pattern="{label}_{rpm}_{channel}.csv", sample_rate=1000)
-    assert [(e.name, e.label, e.condition, e.rpm, e.sample_rate) for e in read_manifest(path)] == [
-        ("ok_600_x.csv|ok_600_y.csv", "ok", "600", 600, 1000),
-        ("worn_900_x.csv|worn_900_y.csv", "worn", "900", 900, 1000),
-    ]
-    with pytest.raises(InputError, match="--overwrite"):
-        dstl_models.scan(tmp_path, pattern="{label}_{rpm}_{channel}.csv")
-
-
-def test_scan_cwru_as_downloaded(tmp_path):
-    for file, numbers in {"105": [105], "99": [98, 99]}.items():
-        names = (f"X{n:03}_{end}_time" for n in numbers for end in ("DE", "FE"))
-        savemat(tmp_path / f"{file}.mat", {name: np.arange(100.0) % 7 for name in names})
-    entries = read_manifest(dstl_models.scan(tmp_path))
-    assert [(e.label, e.condition, e.sample_rate, load(e).channels) for e in entries] == [
-        ("normal", "2", 48_000, ("X099_DE_time",)),
-        ("IR007", "0", 12_000, ("X105_DE_time",)),
-    ]
-
-
-def test_scan_phm_with_a_doubled_folder(tmp_path):
-    conditions = ["20Hz_-10kN", "40Hz_0kN"]
-    own = dstl_models.simulate("subway", out=tmp_path / "a", seconds=0.01, conditions=conditions)
-    scanned = dstl_models.scan(tmp_path, labels=tmp_path / "a" / "test_labels.csv")
-    expected = {
-        e.paths: (e.label, "test" if "_0" in e.condition else "train") for e in read_manifest(own)
-    }
-    assert {e.paths: (e.label, e.condition) for e in read_manifest(scanned)} == expected
-    assert load(read_manifest(scanned)[0]).channels == tuple(f"CH{n}" for n in range(1, 22))
 
 
 @pytest.mark.parametrize(
@@ -126,3 +97,47 @@ def test_an_impossible_geometry_is_refused(tmp_path, cells, message):
     (tmp_path / "m.csv").write_text(f"path,bpfo,bpfi,bsf\na.csv,{cells}\n")
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         read_manifest(tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"), [("cp1252", "Außenring"), ("gbk", "外圈故障"), ("utf-16", "défaut")]
+)
+def test_a_manifest_in_another_encoding(tmp_path, encoding, label):
+    (tmp_path / "m.csv").write_text(CLEAN.replace("worn", label), encoding)
+    assert read_manifest(tmp_path / "m.csv")[0].label == label
+
+
+def test_a_manifest_in_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    sheet.append(["Recordings, May"])
+    sheet.append([None, "Path", "Label", "Condition", "Sample rate", "rpm"])
+    sheet.append([None, "a.csv", "worn", 1200.0, 51_200, 599.875])
+    sheet.append([None, "b.csv", None, "07"])
+    sheet.merge_cells("C3:C4")
+    book.save(path := tmp_path / "m.xlsx")
+    assert read_manifest(path) == [
+        Entry((tmp_path / "a.csv",), "worn", "1200", 51_200, (), 599.875, "a.csv"),
+        Entry((tmp_path / "b.csv",), "worn", "07", name="b.csv"),
+    ]
+    sheet["E4"] = "=E3"
+    book.save(path)
+    with pytest.raises(InputError, match="E4 has a formula but no value"):
+        read_manifest(path)
+    path.write_text(CLEAN)
+    with pytest.raises(InputError, match="not a readable"):
+        read_manifest(path)
+
+
+def test_several_manifests(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for rig in "bench", "line":
+        (tmp_path / rig).mkdir()
+        manifest(tmp_path / rig, f"path,condition\na.csv,{rig}\n{rig}.csv,{rig}")
+    entries = read_manifests(["bench/m.csv", "line/m.csv", tmp_path / "line/m.csv"])
+    assert [e.name for e in entries[:2]] == ["bench/a.csv", "bench.csv"]
+    assert [e.paths[0] for e in entries[2:]] == [
+        tmp_path / "line/a.csv",
+        tmp_path / "line/line.csv",
+    ]

@@ -1,11 +1,13 @@
 """What version 0.1.0 saved still opens, and gives the same numbers. See saved/make.py."""
 
 import csv
+import os
 import tarfile
 from pathlib import Path
 
 import dstl_models
 import pytest
+from dstl_models import InputError
 
 OPTIONS = {"steps": 12, "pretrain_steps": 12, "window": 1024, "stride": 512, "batch_size": 8}
 # The tables hold four decimals.
@@ -40,12 +42,40 @@ def test_a_model_gives_the_same_probabilities(saved, run):
     assert confidences == pytest.approx(expected, abs=ROUNDING)
 
 
-def test_a_sweep_resumes_without_training(saved):
-    out = saved / "sweep"
-    before = {path: path.stat().st_mtime_ns for path in out.rglob("model.safetensors")}
-    accuracies = [float(row["target_test_accuracy"]) for row in rows(out / "results.csv")]
-    sweep = dstl_models.sweep(
-        saved / "recordings/manifest.csv", out=out, pairs=["1:11"], runs=1, workers=0, **OPTIONS
+def resume(saved):
+    manifest = saved / "recordings/manifest.csv"
+    return dstl_models.sweep(
+        manifest, out=saved / "sweep", pairs=["1:11"], runs=1, workers=0, **OPTIONS
     )
-    assert [result.target_test_accuracy for result in sweep.results] == accuracies
-    assert len(before) == 2 and before == {path: path.stat().st_mtime_ns for path in before}
+
+
+def test_a_sweep_resumes_without_training(saved):
+    for path in (saved / "recordings").iterdir():
+        path.touch()  # As copying does.
+    before = {path: path.stat().st_mtime_ns for path in saved.glob("sweep/*/*/*/*")}
+    accuracies = [float(row["target_test_accuracy"]) for row in rows(saved / "sweep/results.csv")]
+    assert [result.target_test_accuracy for result in resume(saved).results] == accuracies
+    assert len(before) == 8 and before == {path: path.stat().st_mtime_ns for path in before}
+
+
+@pytest.mark.parametrize("has_checksums", [False, True])
+@pytest.mark.parametrize("name", ["normal_1.mat", "outer_11.mat"], ids=["source", "target"])
+def test_a_sweep_notices_another_recording_of_the_same_size(saved, name, has_checksums):
+    if has_checksums:
+        resume(saved)
+    path = saved / "recordings" / name
+    before, content = path.stat(), path.read_bytes()
+    # The samples end the file. Two stretches of them change places.
+    path.write_bytes(content[:-20_000] + content[-8000:] + content[-20_000:-8000])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match="run with other recordings"):
+        resume(saved)
+
+
+@pytest.mark.parametrize("name", ["summary.md", "results.csv"])
+def test_a_sweep_keeps_a_table_that_someone_added_to(saved, name):
+    path = saved / "sweep" / name
+    path.write_text(edited := path.read_text("utf-8") + "My notes\n", "utf-8")
+    with pytest.raises(InputError, match="not as a sweep wrote it"):
+        resume(saved)
+    assert path.read_text("utf-8") == edited

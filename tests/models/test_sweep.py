@@ -49,11 +49,46 @@ def test_a_failed_run_does_not_stop_the_rest(short, rewritten, tmp_path, on_dask
     assert len(finished(tmp_path)) == 2 and "(1 failed)" in sweep.summary
 
 
+@pytest.mark.parametrize("name", ["summary.md", "results.csv"])
+def test_a_file_of_the_users_is_kept(short, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name} is not as a sweep wrote it"):
+        dstl_models.sweep(short, out=tmp_path, workers=0, **TINY)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_script_needs_no_main_guard(short, tmp_path):
+    call = f"sweep({str(short)!r}, out='out', pairs=['1:5'], runs=1, workers=1, **{TINY})"
+    (tmp_path / "script.py").write_text(f"import dstl_models\nprint(dstl_models.{call}.failures)")
+    result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
+    assert result.stdout.strip() == b"{}" and len(finished(tmp_path)) == 2
+
+
+def test_a_cluster_without_workers_is_named_and_waited_for(short, tmp_path, cluster, monkeypatch):
+    messages = []
+
+    def start_a_worker(message, *_):
+        messages.append(message)
+        cluster.scale(1)
+
+    monkeypatch.setattr("dstl_models.sweeps.workers._SECONDS_BETWEEN_CHECKS", 0.05)
+    monkeypatch.setattr("dstl_models.sweeps.workers._log.warning", start_a_worker)
+    address = cluster.scheduler_address
+    dstl_models.sweep(short, out=tmp_path, pairs=["1:5"], runs=1, scheduler=address, **TINY)
+    assert len(messages) == 1 and "has no worker" in messages[0] and len(finished(tmp_path)) == 2
+
+
 @pytest.fixture
-def scheduler():
+def cluster():
     distributed = pytest.importorskip("distributed")
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(
-        n_workers=1, threads_per_worker=2, processes=False, **local
+        n_workers=0, threads_per_worker=2, processes=False, **local
     ) as cluster:
-        yield cluster.scheduler_address
+        yield cluster
+
+
+@pytest.fixture
+def scheduler(cluster):
+    cluster.scale(1)
+    return cluster.scheduler_address

@@ -1,172 +1,252 @@
-"""Recordings in delimited text, as acquisition software and spreadsheets save them.
+"""The rows of a table in text, read block by block once `header` has found its layout.
 
-The first lines settle the separator, the decimal mark and where the numbers start. pandas then
-reads the rest.
+Arrow parses a block of regular rows quickly. A block with anything else in it, such as a short
+row or a word among numbers, goes to pandas, which keeps enough to name the fault.
 """
 
-import csv
+import io
 import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TextIO
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from .columns import MAX_CHANNELS, Column
+from ..columns import MAX_CHANNELS, Column, Lines
+from .header import LONGEST_LINE, NUMBER, Layout
 
-_HEAD_LINES = 400
-_SAMPLE_LINES = 50
-_CHUNK_ROWS = 2**16
-_WHITESPACE = r"\s+"
-_MISSING = re.compile(r"[+-]?(nan|inf|infinity)|n/?a|null|#\S+[!?a]", re.IGNORECASE)
-_UNIT = re.compile(r"|-|[\[(].*[\])]|[mµuk]?(s|g|v|a|n|nm|pa|hz)|sec|rpm|.*/.*", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Dialect:
-    separator: str
-    decimal: str
-
-    def split(self, line: str) -> list[str]:
-        if self.separator == _WHITESPACE:
-            return line.split()
-        cells = next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        return cells
-
-    def is_number(self, cell: str) -> bool:
-        mark = re.escape(self.decimal)
-        return bool(re.fullmatch(rf"[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?", cell))
-
-    def shape(self, cells: list[str]) -> tuple[bool, ...]:
-        """Which cells stand where a number would."""
-        return tuple(self.is_number(cell) or bool(_MISSING.fullmatch(cell)) for cell in cells)
-
-    def fit(self, lines: list[str]) -> float:
-        numeric = [flag for line in lines for flag in self.shape(self.split(line))]
-        return sum(numeric) / max(len(numeric), 1)
+_BLOCK_CHARACTERS = 2**20
+_TIME_OF_DAY = r"(?P<h>\d+):(?P<m>\d\d):(?P<s>\d\d)(?:[.,](?P<f>\d+))?"
+# The columns that LabVIEW names even where it writes nothing into them.
+_OPTIONAL = re.compile(r"x_value|comments?", re.IGNORECASE)
+# So many empty rows together are taken for spacing, and more for lost samples.
+_SPACER_ROWS = 2
 
 
-# In order of preference, where several fit equally well.
-_DIALECTS = [_Dialect(s, d) for d in ".," for s in (",", ";", "\t", "|", _WHITESPACE)]
+@dataclass
+class _Cells:
+    """Cells of one column. One that is empty or holds no number has the value NaN."""
+
+    values: NDArray[Any]
+    filled: NDArray[np.bool_] | bool
+    """Which cells hold anything, or one value for them all."""
+    text: tuple[int, str] | None = None
+    """The first cell that holds no number, and its row."""
 
 
-def read_delimited(path: Path) -> list[Column]:
-    # Only a title or a unit can hold a byte that is not UTF-8, and neither affects the numbers.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        head = [line.rstrip("\n") for line in islice(file, _HEAD_LINES)]
-        dialect, start, width, header = _layout(head)
-        file.seek(0)
-        for _ in range(start):
-            file.readline()
-        chunks = pd.read_csv(
-            file,
-            sep=dialect.separator,
-            decimal=dialect.decimal,
-            # One column more, for a separator at the end of each line.
-            names=range(max(width, head[start].count(dialect.separator)) + 1),
-            index_col=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            keep_default_na=False,
-            na_values=[""],
-            low_memory=False,
-            chunksize=_CHUNK_ROWS,
+@dataclass
+class _Table:
+    """The blocks read so far, without their empty rows."""
+
+    layout: Layout
+    samples: int = 0
+    values: dict[int, "array[float]"] = field(default_factory=dict)
+    """By column. These grow in place, so that a large file is not copied to join its blocks."""
+    used: set[int] = field(default_factory=set)
+    """The columns that hold anything."""
+    texts: dict[int, tuple[int, str]] = field(default_factory=dict)
+    empty: list[int] = field(default_factory=list)
+    """For each empty line, the number of samples before it."""
+    blank: list[bool] = field(default_factory=list)
+    """For each empty line, whether it lacks even separators."""
+
+    @property
+    def width(self) -> int:
+        return max(len(self.layout.kinds), len(self.layout.names))
+
+    def lines(self, hole: int | None = None) -> Lines:
+        return Lines(self.layout.start + 1, np.array(self.empty, np.int64), hole)
+
+    def add(self, block: bytes) -> None:
+        columns = _parse_regular(block, self.layout) or _parse_irregular(block, self.layout)
+        kept = np.ones(len(columns[0].values), bool)
+        if not any(cells.filled is True for cells in columns):
+            kept = np.logical_or.reduce([~kept | cells.filled for cells in columns])
+            lines, rows = block.splitlines(), np.flatnonzero(~kept)
+            self.empty += (self.samples + rows - np.arange(len(rows))).tolist()
+            self.blank += [not lines[row].strip(b" ") for row in rows]
+        count = int(kept.sum())
+        for i, cells in enumerate(columns[: self.width]):
+            if np.any(cells.filled):
+                self.used.add(i)
+            if cells.text:
+                row, text = cells.text
+                self.texts.setdefault(i, (self.samples + int(kept[:row].sum()), text))
+            values = cells.values if count == len(kept) else cells.values[kept]
+            self._append(i, values)
+        for i in range(len(columns), self.width):
+            self._append(i, np.full(count, np.nan))
+        for cells in columns[self.width :]:
+            self._check_unused(np.broadcast_to(cells.filled, len(kept))[kept])
+        self.samples += count
+
+    def _append(self, column: int, values: NDArray[np.float64]) -> None:
+        if column not in self.values:
+            # Float32 will do for a signal, but times need every digit.
+            may_be_time = (values[1:] < values[:-1]).sum() <= len(values) // 50
+            self.values[column] = array("d" if may_be_time else "f")
+        stored = self.values[column]
+        with np.errstate(over="ignore"):
+            stored.frombytes(np.ascontiguousarray(values, stored.typecode).view(np.uint8).data)
+
+    def _check_unused(self, filled: NDArray[np.bool_]) -> None:
+        # Some instruments append a summary to the first row.
+        samples = self.samples + np.flatnonzero(filled)
+        if samples.any():
+            raise InputError(
+                f"line {self.lines().of(int(samples[samples > 0][0]))} has more than the "
+                f"{self.width} cells of the rows above, so its values may be in the wrong columns"
+                + ". Is one written with a comma?"
+                * (self.layout.separator == ",")
+            )
+
+    def hole(self) -> int | None:
+        """The line of the first empty row that looks like lost samples and not like spacing."""
+        empty, lines = (
+            np.array(self.empty, np.int64),
+            self.layout.start + 1 + np.arange(len(self.empty)),
         )
-        pieces: dict[int, list[NDArray[Any]]] = defaultdict(list)
-        numbers = []
-        for chunk in (chunk.dropna(how="all") for chunk in chunks):
-            numbers.append(chunk.index.to_numpy() + start + 1)
-            for i, (_, cells) in enumerate(chunk.items()):
-                pieces[i].append(_values(cells, dialect))
-    lines, columns = np.concatenate(numbers), []
-    for i in list(pieces):
-        name, values = header[i] if i < len(header) else "", pieces.pop(i)
-        if name or not all(pd.isna(piece).all() for piece in values):
-            columns.append(Column(name or str(i + 1), np.concatenate(values), lines=lines))
+        # A blank line is a row of empty cells only where there is one column.
+        suspect = ~np.array(self.blank, bool) | (self.width == 1)
+        suspect &= (empty > 0) & (empty < self.samples)
+        places, first, runs = np.unique(empty[suspect], return_index=True, return_counts=True)
+        is_double_spaced = len(places) == self.samples - 1
+        is_scattered = len(places) > max(self.samples // 100, _SPACER_ROWS) and not is_double_spaced
+        lost = first[(runs > _SPACER_ROWS) | is_scattered]
+        return int((empty + lines)[suspect][lost[0]]) if len(lost) else None
+
+
+def read_rows(head: str, file: TextIO, layout: Layout) -> list[Column]:
+    """The columns of the lines in `head`, which were read already, and of the rest of the file."""
+    table = _Table(layout)
+    for block in _blocks(head, file, layout.separator):
+        table.add(block)
+    lines, columns = table.lines(table.hole()), []
+    names, units = (dict(enumerate(row)) for row in (layout.names, layout.units))
+    for i in range(table.width):
+        name, values = names.get(i, ""), np.asarray(table.values[i])
+        is_note = _OPTIONAL.fullmatch(name) and layout.kinds[i : i + 1] not in ("n", "c")
+        if is_note or not (name or i in table.used):
+            continue
+        name, fault = name or str(i + 1), None
+        if layout.kinds[i : i + 1] == "c":
+            values = _clock(values)
+        elif i in table.texts:
+            sample, text = table.texts[i]
+            fault = f"line {lines.of(sample)}, channel {name}: {text[:40]!r} is not a number"
+        elif (sample := _find_thousands(values)) >= 0:
+            fault = (
+                f"line {lines.of(sample)}, channel {name}: {values[sample]:.3f} is ambiguous among "
+                "whole numbers in the hundreds. Save the file without thousands separators"
+            )
+        columns.append(
+            Column(name, values, unit=units.get(i, "").strip("[]()"), lines=lines, fault=fault)
+        )
     return columns
 
 
-def _values(cells: pd.Series, dialect: _Dialect) -> NDArray[Any]:
-    if cells.isna().all():
-        return np.broadcast_to(np.nan, len(cells))
-    if not pd.api.types.is_numeric_dtype(cells):
-        cells = cells.astype(object).map(lambda cell: _parsed(cell, dialect))
-    return np.array(cells)
+def _blocks(head: str, file: TextIO, separator: str) -> Iterator[bytes]:
+    """Whole lines as UTF-8, with single separators and, where that is safe, decimal points."""
+    # The first lines go alone, so that an odd first row does not slow a whole block down.
+    block = head.encode()
+    while block:
+        if separator != ",":
+            block = block.replace(b",", b".")
+        yield _single_spaced(block) if separator == " " else block
+        block = (file.read(_BLOCK_CHARACTERS) + file.readline()).encode()
 
 
-def _parsed(cell: object, dialect: _Dialect) -> object:
-    """The number in a cell of a column that also has text, so that the text alone gets blamed."""
-    is_number = isinstance(cell, str) and dialect.is_number(cell.strip())
-    return float(str(cell).replace(",", ".")) if is_number else cell
+def _single_spaced(block: bytes) -> bytes:
+    codes = np.frombuffer(block.replace(b"\t", b" "), np.uint8)
+    follows_a_cell = np.concatenate([[False], codes[:-1] > ord(" ")])
+    return bytes(codes[(codes != ord(" ")) | follows_a_cell].tobytes())
 
 
-def _layout(head: list[str]) -> tuple[_Dialect, int, int, list[str]]:
-    """The dialect, the index of the first line of numbers, its width, and the column names."""
-    if any("\0" in line for line in head):
-        raise InputError("it is not UTF-8 text, but UTF-16 or binary. Save it as 'CSV UTF-8'")
-    sample = [line for line in head if re.search(r"\d", line)][-_SAMPLE_LINES:]
-    dialect = max(_DIALECTS, key=lambda dialect: dialect.fit(sample))
-    if not dialect.fit(sample):
-        example = f", only lines such as {sample[-1][:60]!r}" if sample else ""
-        raise InputError(f"its first {_HEAD_LINES} lines hold no row of numbers{example}")
-    start, width, header = _find_header(head, sample, dialect)
-    if dialect.separator == "," and len(header) != 2 and _may_be_decimal_commas(sample):
-        if not header and not any(line.strip() for line in head[:start]):
-            raise InputError(
-                f"{sample[0]!r} may be two whole numbers, or one with a decimal comma. "
-                "Add a header row that names the columns"
-            )
-        dialect = _Dialect(";", ",")
-        start, width, header = _find_header(head, sample, dialect)
-    if width > MAX_CHANNELS:
-        raise InputError(
-            f"it has {width} columns and the limit is {MAX_CHANNELS}. "
-            "Each row must be one moment, and each column one channel"
+def _parse_regular(block: bytes, layout: Layout) -> list[_Cells] | None:
+    """None unless the rows are equally long, with numbers wherever the layout has no text."""
+    count = (
+        re.split(rb"[\r\n]", block[:LONGEST_LINE], maxsplit=1)[0].count(layout.separator.encode())
+        + 1
+    )
+    kinds = dict(enumerate(layout.kinds))
+    types = {
+        str(i): pa.string() if kinds.get(i) in ("c", "t") else pa.float64() for i in range(count)
+    }
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(block),
+            pyarrow.csv.ReadOptions(
+                column_names=list(types), use_threads=False, block_size=len(block) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                column_types=types, null_values=[""], strings_can_be_null=True
+            ),
         )
-    return dialect, start, width, header
+    except pa.ArrowInvalid:
+        return None
+    return [_cells(column.chunk(0), kinds.get(i)) for i, column in enumerate(table.columns)]
 
 
-def _may_be_decimal_commas(sample: list[str]) -> bool:
-    one_column = all(re.fullmatch(r"\s*[+-]?\d+(,\d+([eE][+-]?\d+)?)?\s*", s) for s in sample)
-    return one_column and any("," in line for line in sample)
+def _parse_irregular(block: bytes, layout: Layout) -> list[_Cells]:
+    import pandas as pd
+
+    count = max(line.count(layout.separator.encode()) for line in block.splitlines()) + 1
+    frame = pd.read_csv(
+        io.BytesIO(block),
+        sep=layout.separator,
+        names=range(min(count, 4 * MAX_CHANNELS)),
+        index_col=False,
+        dtype=object,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+        keep_default_na=False,
+        na_values=[""],
+    )
+    kinds = dict(enumerate(layout.kinds))
+    return [_cells(pa.array(cells, pa.string()), kinds.get(i)) for i, cells in frame.items()]
 
 
-def _find_header(
-    head: list[str], sample: list[str], dialect: _Dialect
-) -> tuple[int, int, list[str]]:
-    shapes = Counter(dialect.shape(dialect.split(line)) for line in sample)
-    usual = next(shape for shape, _ in shapes.most_common() if any(shape))
-    rows = [(i, cells) for i, line in enumerate(head) if (cells := dialect.split(line))]
-    first = next(k for k, (_, cells) in enumerate(rows) if dialect.shape(cells) == usual)
-    if first == 0 and _counts_columns(rows[0][1], dialect) and len(rows) > 1:
-        first = 1
-    # A row just above with numbers in it is a damaged row of data, to be reported and not skipped.
-    while first and _is_damaged(rows[first - 1][1], len(usual), dialect):
-        first -= 1
-    above = [cells for _, cells in rows[max(first - 2, 0) : first] if len(cells) >= len(usual)]
-    if first > 1 and all(_UNIT.fullmatch(cell) for cell in rows[first - 1][1]):
-        above = above[:1]
-    elif first and len(rows[first - 1][1]) != len(usual):
-        above = [cells for cells in above[-1:] if not any(dialect.shape(cells))]
-    return rows[first][0], len(usual), above[-1] if above else []
+def _cells(cells: Any, kind: str | None) -> _Cells:
+    """From an Arrow array of numbers or of text."""
+    filled = cells.is_valid().to_numpy(False) if cells.null_count else True
+    if cells.type != pa.string():
+        return _Cells(cells.to_numpy(False), filled)
+    if kind == "c":
+        parts = pc.extract_regex(cells, _TIME_OF_DAY)
+        h, m, s, fraction = (pc.struct_field(parts, name) for name in "hmsf")
+        s = pc.binary_join_element_wise(s, fraction, ".")
+        h, m, s = (part.cast(pa.float64()).to_numpy(False) for part in (h, m, s))
+        return _Cells(3600 * h + 60 * m + s, filled)
+    cells = pc.utf8_trim_whitespace(cells)
+    is_number = pc.match_substring_regex(cells, f"^(?:{NUMBER.pattern}|(?i:nan))$")
+    numbers = pc.replace_substring(pc.if_else(is_number, cells, None), ",", ".").cast(pa.float64())
+    row = pc.index(is_number, False).as_py()
+    return _Cells(numbers.to_numpy(False), filled, (row, cells[row].as_py()) if row >= 0 else None)
 
 
-def _counts_columns(cells: list[str], dialect: _Dialect) -> bool:
-    """Whether a row is a header that numbers its columns, as `0,1,2` or `time,1,2` do."""
-    numbers = [cell for cell in cells if dialect.is_number(cell)]
-    counts = ([str(i + base) for i in range(len(numbers))] for base in (0, 1))
-    return (len(numbers) > 1 or cells == ["", "0"]) and numbers in counts
+def _clock(seconds: NDArray[np.float64]) -> NDArray[np.timedelta64]:
+    """Times of day as durations that run on past noon and midnight. Dates alone become NaT."""
+    if (seconds[1:] < seconds[:-1]).any():
+        seconds = np.unwrap(seconds, period=12 * 3600)
+    return np.round(seconds * 1e9).astype("timedelta64[ns]")
 
 
-def _is_damaged(cells: list[str], width: int, dialect: _Dialect) -> bool:
-    shape = dialect.shape(cells)
-    fits = len(cells) == width or (len(cells) < width and all(shape) and len(cells) > 1)
-    return fits and any(shape) and not _counts_columns(cells, dialect)
+def _find_thousands(values: NDArray[Any]) -> int:
+    """The first value that, like 1.024 after 987, may have had a thousands separator, or -1.
+
+    A signal with true decimals has them at every size, and not only from 1 to 100.
+    """
+    some = values[:: max(len(values) // 10_000, 1)]
+    if not ((some == np.round(some)) & (np.abs(some) >= 100)).mean() > 0.01:
+        return -1
+    sizes, has_decimals = np.abs(values), np.abs(values - np.round(values)) > 0
+    if has_decimals.any() and ((sizes > 1) & (sizes < 100))[has_decimals].all():
+        return int(has_decimals.argmax())
+    return -1

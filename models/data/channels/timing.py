@@ -1,0 +1,183 @@
+"""Columns that tell the time or count the rows, and what they say about the sampling."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import InputError
+from ..columns import Column, rate_from
+from .names import SECONDS, simplified, split_unit
+
+_TIME_NAME = re.compile(
+    r"(?:t|(?:date|rel|relative|elapsed)?time(?:s|stamp)?|elapsed|date|xvalue|zeit|temps|tiempo|"
+    rf"tempo|时间|時間|(?=.*sec))(?:/|in)?({'|'.join(SECONDS)})?"
+)
+_INDEX_NAME = re.compile(r"index|idx|n|no|#|sample(s|no|number|index)?|unnamed:0|0|1")
+# Without a unit, a slower rate more likely means that the times are in milliseconds.
+_SLOWEST_IN_SECONDS = 100
+RATE_TOLERANCE = 0.005
+_PROBE = 4096
+_GAP_CONTEXT, _GAPS_TRIED = 32, 100
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The sample rates that a file allows."""
+
+    rate: float | None
+    """The one to use if none is given."""
+    possible: tuple[float, ...]
+    """One for each unit that the times may have."""
+    tolerance: float = RATE_TOLERANCE
+
+    def allows(self, rate: float) -> bool:
+        return any(abs(rate / other - 1) <= self.tolerance for other in self.possible)
+
+
+def is_axis(column: Column) -> bool:
+    """Whether a column tells the time or counts the rows. Its name alone never decides."""
+    values = column.values
+    if values.dtype.kind in "Mm":
+        return True
+    if values.dtype.kind not in "iuf" or len(values) < 2:
+        return False
+    if _time_unit(column) is not None and _mostly_rises(values[:_PROBE]):
+        return True
+    return _never_falls(values[:_PROBE]) and _never_falls(values) and _is_steady(values)
+
+
+def is_counter(column: Column) -> bool:
+    """Whether a column rises and starts again, as the microseconds of a clock do."""
+    values = column.values
+    return values.dtype.kind in "iuf" and _mostly_rises(values[:_PROBE])
+
+
+def _never_falls(values: NDArray[Any]) -> bool:
+    return bool((values[1:] >= values[:-1]).all())
+
+
+def _mostly_rises(values: NDArray[Any]) -> bool:
+    rises, falls = (values[1:] > values[:-1]).sum(), (values[1:] < values[:-1]).sum()
+    return bool(rises > 50 * falls)
+
+
+def _is_steady(values: NDArray[Any]) -> bool:
+    """It rises at nearly every row or, if it is rounded to stairs, along a straight line."""
+    if (values[1:] > values[:-1]).mean() > 0.9:
+        return True
+    some = values[:: max(len(values) // _PROBE, 1)].astype(float)
+    deviation = np.abs(some - np.linspace(some[0], some[-1], len(some))).max()
+    return bool(deviation < 0.1 * (some[-1] - some[0]))
+
+
+def _short_name(column: Column) -> str:
+    return simplified(split_unit(column.name)[0]).rpartition(".")[2]
+
+
+def _time_unit(column: Column) -> str | None:
+    """A key of SECONDS, or "" for a time of unknown unit, or None if nothing says it is a time."""
+    if (unit := simplified(split_unit(column.name)[1] or column.unit)) in SECONDS:
+        return unit
+    match = _TIME_NAME.fullmatch(_short_name(column))
+    return (match[1] or "") if match else None
+
+
+def timing_of(channel: Column, axes: Sequence[Column]) -> Timing | None:
+    """What the file says of a channel's sample rate. Lost samples are an error.
+
+    Args:
+        axes: the file's columns for which `is_axis` holds.
+    """
+    # Other columns may rise too, such as the speed in a run-up, but they say nothing of time.
+    clocks = [
+        axis
+        for axis in axes
+        if len(axis.values) == len(channel.values)
+        and channel.name.startswith(group_of(axis))
+        and _tells_time(axis)
+        and axis is not channel
+    ]
+    innermost = max(map(group_of, clocks), key=len, default="")
+    timings = [_timing(clock) for clock in clocks if group_of(clock) == innermost]
+    if channel.lines and channel.lines.hole and not any(_resolves_samples(c) for c in clocks):
+        raise InputError(
+            f"line {channel.lines.hole}: the row is empty, as if samples were missing. "
+            "Split the file there, or delete the empty rows if nothing is missing"
+        )
+    if channel.sample_rate:
+        return Timing(channel.sample_rate, (channel.sample_rate,))
+    return min(filter(None, timings), key=lambda timing: timing.tolerance, default=None)
+
+
+def group_of(column: Column) -> str:
+    """The TDMS group, MATLAB struct or table of a column. Each may have a time of its own."""
+    return "" if column.lines else "".join(column.name.rpartition(".")[:2])
+
+
+def _tells_time(axis: Column) -> bool:
+    is_index = _INDEX_NAME.fullmatch(_short_name(axis))
+    return axis.values.dtype.kind in "Mm" or _time_unit(axis) is not None or bool(is_index)
+
+
+def _resolves_samples(clock: Column) -> bool:
+    """Whether the clock is fine enough to show a few lost samples."""
+    values = clock.values[:_PROBE]
+    return bool((values[1:] > values[:-1]).mean() > 1 / _GAP_CONTEXT)
+
+
+def _timing(clock: Column) -> Timing | None:
+    unit, times = _time_unit(clock), clock.values
+    if times.dtype.kind in "Mm":
+        unit, times = "s", (times - times[0]) / np.timedelta64(1, "s")
+    times = times.astype(float, copy=False)
+    steps = np.diff(times)
+    ticks = steps > 0
+    if not ticks.any():
+        return None
+    if not steps.min() >= 0:
+        at = int((steps >= 0).argmin()) + 1
+        cause = "is missing" if np.isnan(times[at]) else "goes back"
+        raise InputError(
+            f"{clock.place(at)}: the time in column {clock.name} {cause}, so the samples "
+            "may not be one stretch of signal. Split the file there"
+        )
+    # Rounded times are most exact where they change.
+    first, last = int(ticks.argmax()) + 1, len(ticks) - int(ticks[::-1].argmax())
+    if first == last:
+        return None
+    _check_for_gaps(clock, times, steps)
+    span, jitter = times[last] - times[first], float(np.ptp(steps))
+    interval = span / (last - first)
+    if not unit and (interval == 1 or (unit is None and interval > 1)):
+        return None  # It counts the rows.
+    if unit is None and not _short_name(clock).isdigit():
+        return None
+    uncertainty = max(min(jitter, interval) / span, 1e-9)
+    scales = [SECONDS[unit]] if unit else [1, 1e-3, 1e-6, 1e-9]
+    rates = tuple(rate_from(interval * scale, uncertainty) for scale in scales)
+    is_known = unit or rates[0] >= _SLOWEST_IN_SECONDS
+    return Timing(rates[0] if is_known else None, rates, RATE_TOLERANCE + uncertainty)
+
+
+def _check_for_gaps(clock: Column, times: NDArray[np.float64], steps: NDArray[np.float64]) -> None:
+    """A gap is a long step after which the times stay late. Rounding and jitter catch up."""
+    some = steps[:: max(len(steps) // 100_000, 1)]
+    usual = np.quantile(some[some > 0] if some.any() else steps[steps > 0], 0.9, method="lower")
+    long = np.flatnonzero(steps > 1.6 * usual)
+    interval = (times[-1] - times[0]) / len(steps)
+    # Rounding makes long steps too, but many of them, and it never strays far from a straight line.
+    if len(long) > 2 and np.ptp(times - interval * np.arange(len(times))) <= 2 * usual:
+        return
+    for at in long[np.argsort(-steps[long], kind="stable")[:_GAPS_TRIED]] + 1:
+        start = max(at - _GAP_CONTEXT, 0)
+        near = times[start : at + _GAP_CONTEXT]
+        before, after = np.split(near - interval * np.arange(len(near)), [at - start])
+        if np.median(after) - np.median(before) > 0.45 * (steps[at - 1] - interval):
+            raise InputError(
+                f"{clock.place(at)}: column {clock.name} has a gap, from {clock.values[at - 1]} "
+                f"to {clock.values[at]}, so samples are missing. Split the file there"
+            )

@@ -1,0 +1,106 @@
+"""What a reader finds in a file, before any of it is chosen as a channel."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_CHANNELS = 1024
+# Below this, squares and their sums stay finite in float32. Loggers write more to mark an overload.
+MAX_MAGNITUDE = 1e15
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Where the samples of a text file stand, for messages."""
+
+    first: int
+    empty: NDArray[np.int64]
+    """For each empty row, the number of samples before it."""
+    hole: int | None = None
+    """The line of the first empty row that may stand for lost samples."""
+
+    def of(self, sample: int) -> int:
+        return self.first + sample + int(np.searchsorted(self.empty, sample, "right"))
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    name: str
+    """Its name in the file, or else its number from 1."""
+    values: NDArray[Any]
+    variable: str = ""
+    """In a file of several variables, the one that it belongs to."""
+    sample_rate: float | None = None
+    unit: str = ""
+    lines: Lines | None = None
+    fault: str | None = None
+    """Why it cannot be a channel. That is an error only if it is chosen as one."""
+
+    def place(self, sample: int) -> str:
+        return f"line {self.lines.of(sample)}" if self.lines else f"sample {sample + 1}"
+
+    def problem(self) -> str | None:
+        """Why these values are not a signal, if they are not."""
+        values = self.values
+        if self.fault:
+            return self.fault
+        if not len(values):
+            return f"channel {self.name}: it has no samples"
+        if values.dtype.kind not in "iuf":
+            first = values[0]
+            cause = f"{str(first)[:40]!r} is not a real number"
+            if isinstance(first, np.ndarray | list):
+                cause = "the cells are lists. Give each sample a row of its own"
+            return f"{self.place(0)}, channel {self.name}: {cause}"
+        if float(values.min()) >= -MAX_MAGNITUDE and float(values.max()) <= MAX_MAGNITUDE:
+            return None
+        at = int((np.abs(values.astype(float)) <= MAX_MAGNITUDE).argmin())
+        cause = f"{values[at]:g} is beyond the limit of ±{MAX_MAGNITUDE:g}"
+        if np.isnan(values[at]):
+            is_last = self.lines and at == len(values) - 1
+            cause = "the value is missing or NaN" + ". The file may be truncated" * bool(is_last)
+        return f"{self.place(at)}, channel {self.name}: {cause}"
+
+
+def matrix_columns(
+    array: NDArray[Any], variable: str = "", sample_rate: float | None = None
+) -> list[Column]:
+    """The columns of a vector or a matrix, whose longer axis is time."""
+    array = np.atleast_1d(array.squeeze())
+    if array.ndim == 1:
+        return [Column(variable or "1", array, variable, sample_rate)]
+    if array.ndim > 2 or min(array.shape) > MAX_CHANNELS:
+        fault = (
+            f"{variable or 'the array'} has the shape {array.shape}, but a recording is "
+            f"samples × channels, with at most {MAX_CHANNELS} channels"
+        )
+        return [Column(variable or "1", array.ravel(), variable, fault=fault)]
+    rows = array.T if array.shape[0] >= array.shape[1] else array
+    prefix = f"{variable}." if variable else ""
+    return [Column(f"{prefix}{i}", row, variable, sample_rate) for i, row in enumerate(rows, 1)]
+
+
+def frame_columns(frame: Any, variable: str = "") -> list[Column]:
+    """The columns of a pandas table, after its index if that may tell the time."""
+    series = list(frame.items())
+    if frame.index.name or frame.index.dtype.kind in "Mmf":
+        series.insert(0, (frame.index.name or "time", frame.index.to_series()))
+    prefix, columns = f"{variable}." if variable else "", []
+    for name, cells in series:
+        # Without this, times with a time zone would become Python objects.
+        values = cells.to_numpy("datetime64[ns]" if cells.dtype.kind == "M" else None)
+        columns.append(Column(f"{prefix}{name}", values, variable))
+    return columns
+
+
+def rate_from(interval: float, uncertainty: float) -> float:
+    """The roundest sample rate that fits an interval in seconds, known to this relative error.
+
+    Files round their times, and 8.33333e-5 s should give 12,000 Hz, not 12,000.005.
+    """
+    rate = 1 / interval
+    rounded = (float(f"{rate:.{digits}g}") for digits in range(1, 17))
+    return next((r for r in rounded if math.isclose(r, rate, rel_tol=uncertainty)), rate)
