@@ -38,9 +38,14 @@ class Column:
     lines: Lines | None = None
     fault: str | None = None
     """Why it cannot be a channel. That is an error only if it is chosen as one."""
+    is_text: bool = False
+    """Whether it holds words throughout, such as remarks, and is so no damaged channel."""
 
     def place(self, sample: int) -> str:
         return f"line {self.lines.of(sample)}" if self.lines else f"sample {sample + 1}"
+
+    def blame(self, sample: int, cause: str) -> str:
+        return f"{self.place(sample)}, channel {self.name}: {cause}"
 
     def problem(self) -> str | None:
         """Why these values are not a signal, if they are not."""
@@ -54,7 +59,7 @@ class Column:
             cause = f"{str(first)[:40]!r} is not a real number"
             if isinstance(first, np.ndarray | list):
                 cause = "the cells are lists. Give each sample a row of its own"
-            return f"{self.place(0)}, channel {self.name}: {cause}"
+            return self.blame(0, cause)
         if float(values.min()) >= -MAX_MAGNITUDE and float(values.max()) <= MAX_MAGNITUDE:
             return None
         at = int((np.abs(values.astype(float)) <= MAX_MAGNITUDE).argmin())
@@ -62,7 +67,12 @@ class Column:
         if np.isnan(values[at]):
             is_last = self.lines and at == len(values) - 1
             cause = "the value is missing or NaN" + ". The file may be truncated" * bool(is_last)
-        return f"{self.place(at)}, channel {self.name}: {cause}"
+        return self.blame(at, cause)
+
+
+def is_word(cell: str) -> bool:
+    """Whether a cell is text, and not a number in some form that cannot be read, such as `3 g`."""
+    return cell[:1].isalpha()
 
 
 def matrix_columns(
@@ -92,7 +102,8 @@ def frame_columns(frame: Any, variable: str = "") -> list[Column]:
     for name, cells in series:
         # Without this, times with a time zone would become Python objects.
         values = cells.to_numpy("datetime64[ns]" if cells.dtype.kind == "M" else None)
-        columns.append(Column(f"{prefix}{name}", values, variable))
+        is_text = len(values) > 0 and isinstance(values[0], str) and is_word(values[0])
+        columns.append(Column(f"{prefix}{name}", values, variable, is_text=is_text))
     return columns
 
 

@@ -241,8 +241,12 @@ def check_spelling(what: str, values: Iterable[str]) -> None:
     """Two spellings of one name would split a class, or leave recordings out of a condition."""
     spellings: dict[str, str] = {}
     for value in values:
-        if (other := spellings.setdefault(value.casefold(), value)) != value:
-            raise InputError(f"the {what} {other!r} and {value!r} differ only in letter case")
+        key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", value).casefold()).rstrip(".")
+        if (other := spellings.setdefault(key, value)) != value:
+            raise InputError(
+                f"the {what} {other!r} and {value!r} differ only in letter case, "
+                "spacing or a full stop"
+            )
 
 
 def natural_order(name: str | Path) -> list[str | int]:

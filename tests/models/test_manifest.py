@@ -62,7 +62,11 @@ def test_a_label_like_a_formula_stays_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "named"),
-    [("c.csv,Worn,bench", "labels 'worn' and 'Worn'"), ("c.csv,worn,Bench", "'bench' and 'Bench'")],
+    [
+        ("c.csv,worn,bench.", "'bench' and 'bench.'"),
+        ("c.csv,Worn,bench", "labels 'worn' and 'Worn'"),
+        ("c.csv,worn,Bench", "'bench' and 'Bench'"),
+    ],
 )
 def test_two_spellings_of_a_name_are_refused(tmp_path, row, named):
     rows = ["path,label,condition", "a.csv,ok,bench", "b.csv,worn,bench", row, "d.csv,,line"]

@@ -68,6 +68,16 @@ AS_SAVED = {
         *[",,"] * 9,
         *rows[99:],
     ],
+    "remarks on some rows": [
+        "x,y,Seen by",
+        *(r + ",Ann" * (i % 9 == 0) for i, r in enumerate(ROWS)),
+    ],
+    "a column of labels": ["state,x,y", *numbered(lambda i: "IR007")],
+    "a rule under the names": ["x    y", "---- ----", *spaced(ROWS)],
+    "a comment under the names": ["x,y", "# warmed up", *ROWS],
+    "units and types": ["t,x,y", "s,g,g", ",Smp,Smp", *numbered(lambda i: i / 1000)],
+    "months by name": ["when,x,y", *numbered(lambda i: f"12 May 2024 10:00:00.{i:03}")],
+    "a time that stands still": ["timestamp,x,y", *numbered(lambda i: 1_715_500_000)],
     "Southeast University": tabbed([*(f"Setting {i}:,{i}" for i in range(15)), "Data", *ROWS]),
 }
 NAMELESS = {"no header", "unnamed time", "a summary after the first row", "Southeast University"}
@@ -106,6 +116,7 @@ def test_one_column(tmp_path, title):
         (["x,y", "a,b"], "no row of numbers"),
         (["1,25"] * 100, "decimal comma"),
         ([], "is empty"),
+        (["x,y", *(f"{row} g" for row in ROWS)], "line 2, channel y: .* g' is not a number"),
         (["x,y", *ROWS[:200], *[","] * 100, *ROWS[200:]], "line 202: the row is empty"),
         (
             ["x,y", *("," if i % 20 == 5 else r for i, r in enumerate(ROWS))],
@@ -186,6 +197,8 @@ def test_only_what_rises_steadily_is_time(tmp_path):
     assert read(text(tmp_path, ["R,T", *ROWS])).channels == ("R", "T")
     stuck = ["stuck,x,y", *numbered(lambda i: 0.5 + (i > 280))]
     assert read(text(tmp_path, stuck)).channels == ("stuck", "x", "y")
+    warming = text(tmp_path, ["T,x,y", *numbered(lambda i: 38 + i // 60 / 10)])
+    assert read(warming, channels=("x",), sample_rate=25_600).sample_rate == 25_600
 
 
 @pytest.mark.parametrize("start", [0, 995_000], ids=["within a second", "across a second"])

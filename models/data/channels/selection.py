@@ -28,9 +28,9 @@ class File:
         return replace(self, columns=[other for other in self.columns if other is not column])
 
     def signals_among(self, columns: list[Column]) -> list[Column]:
-        """The columns that are neither settings nor times."""
+        """The columns that are neither settings, times nor remarks."""
         long = [column for column in columns if len(column.values) >= _SHORTEST_SIGNAL] or columns
-        return [column for column in long if column not in self.axes]
+        return [column for column in long if not column.is_text and column not in self.axes]
 
     def named(self, name: str) -> list[Column]:
         """The columns that a name stands for: whole, as part of a dotted name, or with `*`."""
@@ -72,7 +72,7 @@ class File:
         values = column.values
         if leads and column.lines and values.dtype.kind == "f" and (values == values[0]).all():
             return bool(values[0] % 1 == 0)
-        return is_counter(column) and bool((values[1:] < values[:-1]).any())
+        return is_counter(column)
 
 
 Channel = tuple[File, Column]

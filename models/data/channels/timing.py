@@ -45,29 +45,30 @@ def is_axis(column: Column) -> bool:
         return True
     if values.dtype.kind not in "iuf" or len(values) < 2:
         return False
-    if _time_unit(column) is not None and _mostly_rises(values[:_PROBE]):
+    rises, falls = _rises_and_falls(values[:_PROBE])
+    # A broken time column is still one, and must be reported as such. A coarse one may stand still.
+    if _time_unit(column) is not None and (rises > 3 * falls or rises == falls == 0):
         return True
-    return _never_falls(values[:_PROBE]) and _never_falls(values) and _is_steady(values)
+    return not falls and not _rises_and_falls(values)[1] and _is_steady(values)
 
 
 def is_counter(column: Column) -> bool:
-    """Whether a column rises and starts again, as the microseconds of a clock do."""
+    """Whether a column rises row by row and starts again, as the microseconds of a clock do."""
     values = column.values
-    return values.dtype.kind in "iuf" and _mostly_rises(values[:_PROBE])
+    if values.dtype.kind not in "iuf" or _rises_and_falls(values[:_PROBE])[0] < 0.9:
+        return False
+    return 0 < _rises_and_falls(values)[1] < 0.02
 
 
-def _never_falls(values: NDArray[Any]) -> bool:
-    return bool((values[1:] >= values[:-1]).all())
-
-
-def _mostly_rises(values: NDArray[Any]) -> bool:
-    rises, falls = (values[1:] > values[:-1]).sum(), (values[1:] < values[:-1]).sum()
-    return bool(rises > 50 * falls)
+def _rises_and_falls(values: NDArray[Any]) -> tuple[float, float]:
+    """The shares of the steps that go up and that go down."""
+    later, earlier, steps = values[1:], values[:-1], max(len(values) - 1, 1)
+    return np.count_nonzero(later > earlier) / steps, np.count_nonzero(later < earlier) / steps
 
 
 def _is_steady(values: NDArray[Any]) -> bool:
     """It rises at nearly every row or, if it is rounded to stairs, along a straight line."""
-    if (values[1:] > values[:-1]).mean() > 0.9:
+    if _rises_and_falls(values)[0] > 0.9:
         return True
     some = values[:: max(len(values) // _PROBE, 1)].astype(float)
     deviation = np.abs(some - np.linspace(some[0], some[-1], len(some))).max()
@@ -83,7 +84,10 @@ def _time_unit(column: Column) -> str | None:
     if (unit := simplified(split_unit(column.name)[1] or column.unit)) in SECONDS:
         return unit
     match = _TIME_NAME.fullmatch(_short_name(column))
-    return (match[1] or "") if match else None
+    # T is also a temperature or a tangential direction, unless it ticks like a clock.
+    if not match or (match[0] == "t" and not _resolves_samples(column)):
+        return None
+    return match[1] or ""
 
 
 def timing_of(channel: Column, axes: Sequence[Column]) -> Timing | None:
@@ -125,12 +129,17 @@ def _tells_time(axis: Column) -> bool:
 
 def _resolves_samples(clock: Column) -> bool:
     """Whether the clock is fine enough to show a few lost samples."""
-    values = clock.values[:_PROBE]
-    return bool((values[1:] > values[:-1]).mean() > 1 / _GAP_CONTEXT)
+    return _rises_and_falls(clock.values[:_PROBE])[0] > 1 / _GAP_CONTEXT
 
 
 def _timing(clock: Column) -> Timing | None:
     unit, times = _time_unit(clock), clock.values
+    if clock.fault:
+        raise InputError(clock.fault)
+    missing = np.isnan(times)
+    if missing.any() and not missing.all():
+        place = clock.place(int(missing.argmax()))
+        raise InputError(f"{place}: the time in column {clock.name} is missing")
     if times.dtype.kind in "Mm":
         unit, times = "s", (times - times[0]) / np.timedelta64(1, "s")
     times = times.astype(float, copy=False)
@@ -138,12 +147,10 @@ def _timing(clock: Column) -> Timing | None:
     ticks = steps > 0
     if not ticks.any():
         return None
-    if not steps.min() >= 0:
-        at = int((steps >= 0).argmin()) + 1
-        cause = "is missing" if np.isnan(times[at]) else "goes back"
+    if steps.min() < 0:
         raise InputError(
-            f"{clock.place(at)}: the time in column {clock.name} {cause}, so the samples "
-            "may not be one stretch of signal. Split the file there"
+            f"{clock.place(int((steps < 0).argmax()) + 1)}: the time in column {clock.name} goes "
+            "back, so the samples may not be one stretch of signal. Split the file there"
         )
     # Rounded times are most exact where they change.
     first, last = int(ticks.argmax()) + 1, len(ticks) - int(ticks[::-1].argmax())

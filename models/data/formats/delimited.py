@@ -8,7 +8,7 @@ import io
 import re
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TextIO
 
 import numpy as np
@@ -18,13 +18,13 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from ..columns import MAX_CHANNELS, Column, Lines
+from ..columns import MAX_CHANNELS, Column, Lines, is_word
 from .header import LONGEST_LINE, NUMBER, Layout
 
 _BLOCK_CHARACTERS = 2**20
 _TIME_OF_DAY = r"(?P<h>\d+):(?P<m>\d\d):(?P<s>\d\d)(?:[.,](?P<f>\d+))?"
-# The columns that LabVIEW names even where it writes nothing into them.
-_OPTIONAL = re.compile(r"x_value|comments?", re.IGNORECASE)
+# Columns that may have a name and stay empty, as LabVIEW's do, without being a lost channel.
+_OPTIONAL = re.compile(r"x_value|comments?|remarks?|notes?", re.IGNORECASE)
 # So many empty rows together are taken for spacing, and more for lost samples.
 _SPACER_ROWS = 2
 
@@ -127,28 +127,32 @@ def read_rows(head: str, file: TextIO, layout: Layout) -> list[Column]:
     table = _Table(layout)
     for block in _blocks(head, file, layout.separator):
         table.add(block)
-    lines, columns = table.lines(table.hole()), []
-    names, units = (dict(enumerate(row)) for row in (layout.names, layout.units))
-    for i in range(table.width):
-        name, values = names.get(i, ""), np.asarray(table.values[i])
-        is_note = _OPTIONAL.fullmatch(name) and layout.kinds[i : i + 1] not in ("n", "c")
-        if is_note or not (name or i in table.used):
-            continue
-        name, fault = name or str(i + 1), None
-        if layout.kinds[i : i + 1] == "c":
-            values = _clock(values)
-        elif i in table.texts:
-            sample, text = table.texts[i]
-            fault = f"line {lines.of(sample)}, channel {name}: {text[:40]!r} is not a number"
-        elif (sample := _find_thousands(values)) >= 0:
-            fault = (
-                f"line {lines.of(sample)}, channel {name}: {values[sample]:.3f} is ambiguous among "
-                "whole numbers in the hundreds. Save the file without thousands separators"
-            )
-        columns.append(
-            Column(name, values, unit=units.get(i, "").strip("[]()"), lines=lines, fault=fault)
+    lines = table.lines(table.hole())
+    return [column for i in range(table.width) if (column := _column(table, i, lines))]
+
+
+def _column(table: _Table, i: int, lines: Lines) -> Column | None:
+    layout, values = table.layout, np.asarray(table.values[i])
+    name, unit, kind = (
+        "".join(row[i : i + 1]) for row in (layout.names, layout.units, layout.kinds)
+    )
+    if (_OPTIONAL.fullmatch(name) and kind not in ("n", "c")) or not (name or i in table.used):
+        return None
+    column = Column(name or str(i + 1), values, unit=unit.strip("[]()"), lines=lines)
+    if kind == "c":
+        return replace(column, values=_clock(values))
+    if i in table.texts:
+        sample, text = table.texts[i]
+        is_text = kind != "n" and is_word(text) and bool(np.isnan(values).all())
+        fault = column.blame(sample, f"{text[:40]!r} is not a number")
+        return replace(column, fault=fault, is_text=is_text)
+    if (sample := _find_thousands(values)) >= 0:
+        cause = (
+            f"{values[sample]:.3f} is ambiguous among whole numbers in the hundreds. "
+            "Save the file without thousands separators"
         )
-    return columns
+        return replace(column, fault=column.blame(sample, cause))
+    return column
 
 
 def _blocks(head: str, file: TextIO, separator: str) -> Iterator[bytes]:
@@ -176,7 +180,7 @@ def _parse_regular(block: bytes, layout: Layout) -> list[_Cells] | None:
     )
     kinds = dict(enumerate(layout.kinds))
     types = {
-        str(i): pa.string() if kinds.get(i) in ("c", "t") else pa.float64() for i in range(count)
+        str(i): pa.string() if kinds.get(i, "t") != "n" else pa.float64() for i in range(count)
     }
     try:
         table = pyarrow.csv.read_csv(

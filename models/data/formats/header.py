@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile, pairwise
 
 from ...errors import InputError
 from ..channels.names import is_unit
@@ -18,7 +19,7 @@ LONGEST_LINE = 2**16
 ONE_ROW_PER_SAMPLE = "Each row must be one moment, and each column one channel"
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eE][+-]?\d+)?")
 _MISSING = re.compile(r"[+-]?(nan|inf|infinity)|n/?a|null|#\S+[!?a]", re.IGNORECASE)
-_DATE = r"\d{1,4}([-/.])(\d\d?|[a-z]{3})[-/.]\d{2,4}"
+_DATE = r"(\d{1,4}[-/.]\d\d?[-/.]|\d\d?[- ][a-z]{3,9}[- ]|[a-z]{3,9} \d\d?,? )\d{2,4}"
 _CLOCK = re.compile(
     rf"{_DATE}|({_DATE}[ T_]+)?\d+:\d\d(:\d\d)?([.,:]\d+)?( ?[ap]m)?( ?(z|utc|[+-]\d\d:?\d\d))?",
     re.IGNORECASE,
@@ -125,26 +126,35 @@ def _layout(head: list[str], sample: list[str], separator: str) -> Layout:
     usual = next(kinds for kinds, _ in shapes.most_common() if "n" in kinds)
     rows = {i: cells for i, line in enumerate(head) if (cells := split(line, separator))}
     numbers = list(rows)
-    first = next(k for k, i in enumerate(numbers) if _kinds(rows[i]) == usual)
+    # Only some rows may have a remark at their end.
+    shape = usual.rstrip("t-")
+    first = next(k for k, i in enumerate(numbers) if _kinds(rows[i]).rstrip("t-") == shape)
     if first + 1 < len(numbers) and _counts_columns(rows[numbers[first]]):
         first += 1
     # A row of data with a fault in it must be reported, and not skipped like a title.
     while first and _is_damaged(rows[numbers[first - 1]], usual):
         first -= 1
-    start, above = numbers[first], numbers[:first]
+    start = numbers[first]
     # Some writers put an empty line after every row.
     spacing = numbers[first + 1] - start if first + 1 < len(numbers) else 1
-    names = _names(head[above[-1]], separator, usual) if above else []
-    if above and not names and [rows[i][0] for i in numbers[first : first + 3]] == ["1", "2", "3"]:
+    above = [i for i in reversed(numbers[:first]) if re.search(r"\w", head[i])]
+    # A comment may stand between the names and the numbers, but may also be the names.
+    rest = list(dropwhile(lambda i: _COMMENT.match(head[i]) and len(rows[i]) < len(usual), above))
+    if rest and not _COMMENT.match(head[rest[0]]) and _names(head[rest[0]], separator, usual):
+        above = rest
+    if not above:
+        return Layout(separator, start, usual, [], [])
+    names, units = _names(head[above[0]], separator, usual), []
+    if not names and "".join(rows[i][0] for i in numbers[first : first + 3]) in ("012", "123"):
         # R writes no name over its row numbers.
-        names = _names(head[above[-1]], separator, usual[1:])
+        names = _names(head[above[0]], separator, usual[1:])
         names = ["", *names] if names else []
-    if len(above) > 1 and above[-1] - above[-2] <= spacing:
-        upper = _names(head[above[-2]], separator, usual)
-        lower = names or rows[above[-1]]
-        if len(upper) >= len(usual) and _are_units(lower, upper):
-            return Layout(separator, start, usual, upper, lower)
-    return Layout(separator, start, usual, names, [])
+    for lower, upper in pairwise(above):
+        cells, candidate = names or rows[lower], _names(head[upper], separator, usual)
+        if lower - upper > spacing or not _describes(cells, candidate):
+            break
+        names, units = candidate, cells
+    return Layout(separator, start, usual, names, units)
 
 
 def _counts_columns(cells: list[str]) -> bool:
@@ -190,9 +200,12 @@ def _readings(line: str, separator: str) -> Iterator[list[str]]:
         yield re.split(r"\s{2,}|\s*[,;\t]\s*", text.strip())
 
 
-def _are_units(lower: list[str], upper: list[str]) -> bool:
-    """Whether a row gives the units of the names above it. If not, the upper row is a title."""
+def _describes(lower: list[str], upper: list[str]) -> bool:
+    """Whether a row gives the units or types of the names above it, and is not itself the names."""
     cells = [cell for cell in lower if cell]
-    known = sum(is_unit(cell) or cell[0] + cell[-1] in ("[]", "()") for cell in cells)
-    repeats = len(set(cells)) < len(cells) and len(set(upper)) == len(upper)
-    return all(upper[1:]) and (repeats or 2 * known > len(cells) - (len(cells) > 2))
+    units = sum(is_unit(cell) or cell[0] + cell[-1] in ("[]", "()") for cell in cells)
+    # Names differ from each other. Of two cells, one unit is too few: `x,g` may be names.
+    is_description = len(set(cells)) < len(cells) or units >= max(
+        len(cells) / 2, min(len(cells), 2)
+    )
+    return is_description and bool(upper) and all(upper[1:])
