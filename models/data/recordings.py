@@ -125,7 +125,13 @@ def load(entry: Entry, wanted: Sequence[str] = ()) -> Recording:
             + listing(lengths)
         )
     rate, names = _sample_rate(entry, chosen), tuple(column.name for _, column in chosen)
-    return Recording(entry, np.array(rows, np.float32), names, rate, rpm, is_listed=is_listed)
+    return Recording(entry, _stacked(rows), names, rate, rpm, is_listed=is_listed)
+
+
+def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
+    # NumPy would ask for huge pages, whose first use can take seconds per GB in a virtual machine.
+    memory = np.frombuffer(bytearray(4 * len(rows) * len(rows[0])), np.float32)
+    return np.stack(rows, out=memory.reshape(len(rows), -1), casting="unsafe")
 
 
 def _tachometer(files: Sequence[File], name: str) -> Channel:

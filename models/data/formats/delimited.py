@@ -7,8 +7,11 @@ row or a word among numbers, goes to pandas, which keeps enough to name the faul
 import io
 import re
 from array import array
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, TextIO
 
 import numpy as np
@@ -21,7 +24,9 @@ from ...errors import InputError
 from ..columns import MAX_CHANNELS, Column, Lines, is_word
 from .header import LONGEST_LINE, NUMBER, Layout
 
-_BLOCK_CHARACTERS = 2**20
+# Larger blocks make the allocator fetch fresh pages for each, which costs more than it saves.
+_BLOCK_CHARACTERS = 2**18
+_MOST_THREADS = 4
 _TIME_OF_DAY = r"(?P<h>\d+):(?P<m>\d\d):(?P<s>\d\d)(?:[.,](?P<f>\d+))?"
 # Columns that may have a name and stay empty, as LabVIEW's do, without being a lost channel.
 _OPTIONAL = re.compile(r"x_value|comments?|remarks?|notes?", re.IGNORECASE)
@@ -63,8 +68,7 @@ class _Table:
     def lines(self, hole: int | None = None) -> Lines:
         return Lines(self.layout.start + 1, np.array(self.empty, np.int64), hole)
 
-    def add(self, block: bytes) -> None:
-        columns = _parse_regular(block, self.layout) or _parse_irregular(block, self.layout)
+    def add(self, block: bytes, columns: list[_Cells]) -> None:
         kept = np.ones(len(columns[0].values), bool)
         if not any(cells.filled is True for cells in columns):
             kept = np.logical_or.reduce([~kept | cells.filled for cells in columns])
@@ -125,8 +129,8 @@ class _Table:
 def read_rows(head: str, file: TextIO, layout: Layout) -> list[Column]:
     """The columns of the lines in `head`, which were read already, and of the rest of the file."""
     table = _Table(layout)
-    for block in _blocks(head, file, layout.separator):
-        table.add(block)
+    for block, columns in _parsed(_blocks(head, file, layout.separator), layout):
+        table.add(block, columns)
     lines = table.lines(table.hole())
     return [column for i in range(table.width) if (column := _column(table, i, lines))]
 
@@ -170,6 +174,19 @@ def _single_spaced(block: bytes) -> bytes:
     codes = np.frombuffer(block.replace(b"\t", b" "), np.uint8)
     follows_a_cell = np.concatenate([[False], codes[:-1] > ord(" ")])
     return bytes(codes[(codes != ord(" ")) | follows_a_cell].tobytes())
+
+
+def _parsed(blocks: Iterator[bytes], layout: Layout) -> Iterator[tuple[bytes, list[_Cells]]]:
+    """Each block with its cells. Arrow releases the GIL, so threads parse a few blocks ahead."""
+
+    def parse(block: bytes) -> tuple[bytes, list[_Cells]]:
+        return block, _parse_regular(block, layout) or _parse_irregular(block, layout)
+
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        pending = deque(pool.submit(parse, block) for block in islice(blocks, 2 * _MOST_THREADS))
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(pool.submit(parse, block) for block in islice(blocks, 1))
 
 
 def _parse_regular(block: bytes, layout: Layout) -> list[_Cells] | None:
