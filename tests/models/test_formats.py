@@ -10,6 +10,7 @@ import nptdms
 import numpy as np
 import pandas as pd
 import pytest
+import pyuff
 from dstl_models import InputError
 from dstl_models.data.recordings import conform
 from scipy.io import savemat, wavfile
@@ -252,6 +253,23 @@ def test_binary_uff(tmp_path):
     np.testing.assert_array_equal(read(path).signal, SIGNAL[:1])
 
 
+@pytest.mark.parametrize("binary", [0, 1])
+def test_uff_as_pyuff_writes_it(tmp_path, binary):
+    point = {"rsp_node": 1, "ref_node": 1, "ref_dir": 1, "rsp_ent_name": "a", "ref_ent_name": "b"}
+    kinds = {"abscissa_spec_data_type": 17, "ordinate_spec_data_type": 12, "func_type": 1}
+    shared = point | kinds | {"x": np.arange(300) / 51_200, "abscissa_spacing": 1, "id1": "run"}
+    records = [
+        pyuff.prepare_58(
+            binary=binary, rsp_dir=i + 1, data=row, orddenom_spec_data_type=0, **shared
+        )
+        for i, row in enumerate(SIGNAL.astype(float))
+    ]
+    pyuff.UFF(str(path := tmp_path / "r.uff")).write_sets(records, "add")
+    recording = read(path)
+    np.testing.assert_array_equal(recording.signal, SIGNAL)
+    assert (recording.channels, recording.sample_rate) == (("1+X", "1+Y"), 51_200)
+
+
 def test_a_spectrum_in_uff_is_no_recording(tmp_path):
     (path := tmp_path / "r.unv").write_text(uff("x", SIGNAL[0], function=12))
     with pytest.raises(InputError, match="no dataset 58 with a time signal"):
@@ -268,6 +286,12 @@ def test_lvm_in_segments(tmp_path, x_columns):
     path.write_text(lvm(segments, x_columns, pause=1))
     with pytest.raises(InputError, match="a gap"):
         read(path)
+
+
+def test_an_unused_channel_in_an_lvm(tmp_path):
+    content = lvm([np.stack([SIGNAL[0], SIGNAL[1] * np.nan])]).replace("nan", "")
+    (path := tmp_path / "r.lvm").write_text(content)
+    np.testing.assert_array_equal(read(path).signal, SIGNAL[:1])
 
 
 def test_a_pickle_beside_an_lvm_is_not_loaded(tmp_path):

@@ -78,6 +78,7 @@ AS_SAVED = {
     "units and types": ["t,x,y", "s,g,g", ",Smp,Smp", *numbered(lambda i: i / 1000)],
     "months by name": ["when,x,y", *numbered(lambda i: f"12 May 2024 10:00:00.{i:03}")],
     "a time that stands still": ["timestamp,x,y", *numbered(lambda i: 1_715_500_000)],
+    "a footer": ["# x y", *spaced(ROWS), "# end of data", "\x1a"],
     "Southeast University": tabbed([*(f"Setting {i}:,{i}" for i in range(15)), "Data", *ROWS]),
 }
 NAMELESS = {"no header", "unnamed time", "a summary after the first row", "Southeast University"}
@@ -188,6 +189,17 @@ def test_decimals_after_a_quiet_start(tmp_path, quiet):
     np.testing.assert_array_equal(read(text(tmp_path, lines)).signal[0, quiet:], SIGNAL[0])
 
 
+def test_names_with_a_slash_are_no_units(tmp_path):
+    lines = ["Bench A,Run B", "cDAQ1/ai0,cDAQ1/ai1", *ROWS]
+    assert read(text(tmp_path, lines)).channels == ("cDAQ1/ai0", "cDAQ1/ai1")
+
+
+def test_whole_numbers_padded_with_zeros(tmp_path):
+    counts = (np.abs(SIGNAL[[0, 1, 0]]) * 300).astype(int)
+    np.savetxt(path := tmp_path / "r.csv", counts.T, "%04d", ",")
+    np.testing.assert_array_equal(read(path).signal, counts)
+
+
 def test_a_row_of_units_is_not_the_names(tmp_path):
     lines = ["x,y,temp", "g,g,°C", *(f"{row},{38 + i % 7 / 10}" for i, row in enumerate(ROWS))]
     assert read(text(tmp_path, lines)).channels == ("x", "y", "temp")
@@ -214,6 +226,7 @@ def test_a_clock_in_several_columns(tmp_path, start):
     [
         (["time"], lambda i: f"{i / 25_600:.8f}", 25_600),
         (["Time (ms)"], lambda i: f"{i / 25.6:.4f}", 25_600),
+        (["时间（ms）"], lambda i: i / 20, 20_000),
         (["t_us"], lambda i: 10**9 + 50 * i, 20_000),
         (["Zeit", "ms"], lambda i: i, 1000),
         ([], lambda i: f"{i / 12_000:.7f}", 12_000),

@@ -11,8 +11,8 @@ SECONDS |= {"milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 
 _BRACKET = re.compile(r"(.*?\S)\s*[\[(]([^\[\]()]*)[\])]")
 _UNIT = re.compile(
-    r"-|%|.*[/°²^].*|[mμuk]?(g|V|A|N|Nm|m|Pa|Hz)|G|(?i:volts?|rpm|deg ?c?|bar|db|ips|mils?|"
-    r"counts?|lsb|eu|raw|g[ _-]?(rms|pk|peak))"
+    r"(-|%|°.?|[mμuk]?(g|V|A|N|Nm|m|Pa|Hz)|G|\w{1,4}/\(?(s|sec|min|h|g|Hz|V|N|m|Pa)\W*\d?\)?|"
+    r"(?i:volts?|rpm|deg ?c?|bar|db|ips|mils?|counts?|lsb|eu|raw))(?i:[ _-]?(rms|pk|peak))?"
 )
 
 
@@ -23,7 +23,7 @@ def simplified(name: str) -> str:
 
 def split_unit(name: str) -> tuple[str, str]:
     """`acc [g]` as `acc` and `g`. The second is empty if the name ends in no bracket."""
-    match = _BRACKET.fullmatch(name)
+    match = _BRACKET.fullmatch(unicodedata.normalize("NFKC", name))
     return (match[1], match[2].strip()) if match else (name, "")
 
 

@@ -162,12 +162,23 @@ def _column(table: _Table, i: int, lines: Lines) -> Column | None:
 def _blocks(head: str, file: TextIO, separator: str) -> Iterator[bytes]:
     """Whole lines as UTF-8, with single separators and, where that is safe, decimal points."""
     # The first lines go alone, so that an odd first row does not slow a whole block down.
-    block = head.encode()
-    while block:
+    text = head
+    while text:
+        following = file.read(_BLOCK_CHARACTERS) + file.readline()
+        block = (text if following else _without_footer(text)).encode()
         if separator != ",":
             block = block.replace(b",", b".")
-        yield _single_spaced(block) if separator == " " else block
-        block = (file.read(_BLOCK_CHARACTERS) + file.readline()).encode()
+        if block:
+            yield _single_spaced(block) if separator == " " else block
+        text = following
+
+
+def _without_footer(text: str) -> str:
+    """Without the comments and the padding that some programs put at the end of a file."""
+    lines = text.rstrip("\0\x1a").splitlines(keepends=True)
+    while lines and (lines[-1].startswith("# ") or lines[-1].isspace()):
+        lines.pop()
+    return "".join(lines)
 
 
 def _single_spaced(block: bytes) -> bytes:

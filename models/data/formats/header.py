@@ -92,7 +92,9 @@ def _fit(sample: list[str], separator: str) -> float:
 def _has_split_decimals(sample: list[str]) -> bool:
     """Whether a comma stands where only a decimal mark would: in -0,5 or 1,05."""
     text = "\n".join(sample)
-    return not re.search(r'[."]', text) and bool(re.search(r"-0,\d|\d,0\d", text))
+    # Points and quotes settle it otherwise, and whole numbers padded with zeros prove nothing.
+    is_settled = re.search(r'[."]|^0\d', text, re.MULTILINE)
+    return not is_settled and bool(re.search(r"-0,\d|\d,0\d", text))
 
 
 def _check_commas_separate(layout: Layout, head: list[str], sample: list[str]) -> None:
@@ -102,7 +104,7 @@ def _check_commas_separate(layout: Layout, head: list[str], sample: list[str]) -
     if not layout.names and (_has_split_decimals(sample) or (has_half_the_names and is_paired)):
         raise InputError(
             f"in {sample[-1][:60]!r} the comma seems to be both the separator and the decimal "
-            "mark, which is ambiguous. Save it with semicolons between the columns"
+            "mark, which is ambiguous. Save it with semicolons, or name every column in a header"
         )
 
 

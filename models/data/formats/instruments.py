@@ -137,13 +137,19 @@ def read_lvm(path: Path) -> list[Column]:
     columns = []
     for i, name in enumerate(names[:-1] if names[-1] == "Comment" else names):
         values = np.concatenate([segment["data"][:, i] for segment in segments])
+        # A slower channel ends in empty cells, and an unused one has nothing else.
+        values = values[: len(np.trim_zeros(~np.isnan(values), "b"))]
+        if not len(values):
+            continue
         if name == "X_Value":
             columns.append(Column(name, values, unit="s" if first["Delta_X"][0] != 1 else ""))
             continue
         # The header has one cell for each column but the first time column.
         cell = i - has_time
-        # A time column gives the rate more exactly than Delta_X, which may have only two digits.
-        interval = None if has_time else first["Delta_X"][cell]
+        # The first time column gives the rate more exactly than Delta_X, which may have two digits.
+        interval = first["Delta_X"][cell]
+        if has_time and interval == first["Delta_X"][0]:
+            interval = None
         dimension = first["X_Dimension"][cell] if "X_Dimension" in first else ""
         columns.append(_sampled(name, values, interval, dimension))
     return columns
