@@ -117,6 +117,8 @@ def test_one_column(tmp_path, title):
         (["x,y", "a,b"], "no row of numbers"),
         (["1,25"] * 100, "decimal comma"),
         ([], "is empty"),
+        (["Legend,x,y", *ROWS], "3 names .* for 2 columns"),
+        (["x,y", *["0.5,"] * 9, *ROWS], "line 2, channel y: the value is missing"),
         (["x,y", *(f"{row} g" for row in ROWS)], "line 2, channel y: .* g' is not a number"),
         (["x,y", *ROWS[:200], *[","] * 100, *ROWS[200:]], "line 202: the row is empty"),
         (

@@ -12,15 +12,19 @@ from ...errors import InputError
 from ..columns import Column, rate_from
 from .names import SECONDS, simplified, split_unit
 
+# Such as `time`, `t/ms`, `time_in_s` or plain `seconds`, as `simplified` spells them.
 _TIME_NAME = re.compile(
     r"(?:t|(?:date|rel|relative|elapsed)?time(?:s|stamp)?|elapsed|date|xvalue|zeit|temps|tiempo|"
     rf"tempo|时间|時間|(?=.*sec))(?:/|in)?({'|'.join(SECONDS)})?"
 )
+# 0 and 1 are the first column of a file without names.
 _INDEX_NAME = re.compile(r"index|idx|n|no|#|sample(s|no|number|index)?|unnamed:0|0|1")
 # Without a unit, a slower rate more likely means that the times are in milliseconds.
 _SLOWEST_IN_SECONDS = 100
 RATE_TOLERANCE = 0.005
+# So many first values are enough to tell most signals from a time.
 _PROBE = 4096
+# A gap is judged by so many samples on either side, at each of the longest steps.
 _GAP_CONTEXT, _GAPS_TRIED = 32, 100
 
 
@@ -133,6 +137,7 @@ def _resolves_samples(clock: Column) -> bool:
 
 
 def _timing(clock: Column) -> Timing | None:
+    """Checks that no sample is lost. None if the column only counts rows, or is too coarse."""
     unit, times = _time_unit(clock), clock.values
     if clock.fault:
         raise InputError(clock.fault)
@@ -159,9 +164,9 @@ def _timing(clock: Column) -> Timing | None:
     _check_for_gaps(clock, times, steps)
     span, jitter = times[last] - times[first], float(np.ptp(steps))
     interval = span / (last - first)
-    if not unit and (interval == 1 or (unit is None and interval > 1)):
-        return None  # It counts the rows.
-    if unit is None and not _short_name(clock).isdigit():
+    # Of the columns that are not named as times, only an unnamed one with small steps may be one.
+    is_time = unit is not None or (_short_name(clock).isdigit() and interval < 1)
+    if not is_time or (not unit and interval == 1):
         return None
     uncertainty = max(min(jitter, interval) / span, 1e-9)
     scales = [SECONDS[unit]] if unit else [1, 1e-3, 1e-6, 1e-9]

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from ...errors import InputError
+from ...errors import InputError, listing
 from ..columns import MAX_CHANNELS, Column, Lines, is_word
 from .header import LONGEST_LINE, NUMBER, Layout
 
@@ -51,6 +51,8 @@ class _Table:
 
     layout: Layout
     samples: int = 0
+    longest_row: int = 0
+    """In cells, including empty ones."""
     values: dict[int, "array[float]"] = field(default_factory=dict)
     """By column. These grow in place, so that a large file is not copied to join its blocks."""
     used: set[int] = field(default_factory=set)
@@ -75,7 +77,7 @@ class _Table:
             lines, rows = block.splitlines(), np.flatnonzero(~kept)
             self.empty += (self.samples + rows - np.arange(len(rows))).tolist()
             self.blank += [not lines[row].strip(b" ") for row in rows]
-        count = int(kept.sum())
+        count, self.longest_row = int(kept.sum()), max(self.longest_row, len(columns))
         for i, cells in enumerate(columns[: self.width]):
             if np.any(cells.filled):
                 self.used.add(i)
@@ -131,6 +133,11 @@ def read_rows(head: str, file: TextIO, layout: Layout) -> list[Column]:
     table = _Table(layout)
     for block, columns in _parsed(_blocks(head, file, layout.separator), layout):
         table.add(block, columns)
+    if any(name and not _OPTIONAL.fullmatch(name) for name in layout.names[table.longest_row :]):
+        raise InputError(
+            f"its header has {len(layout.names)} names ({listing(layout.names, 5)}) for "
+            f"{table.longest_row} columns, so it is unclear which name belongs to which"
+        )
     lines = table.lines(table.hole())
     return [column for i in range(table.width) if (column := _column(table, i, lines))]
 

@@ -98,6 +98,7 @@ def _has_split_decimals(sample: list[str]) -> bool:
 
 
 def _check_commas_separate(layout: Layout, head: list[str], sample: list[str]) -> None:
+    """Refuses rows such as `0,125,-0,388`, where every second comma may be a decimal mark."""
     above = [line for line in head[: layout.start] if line.strip()]
     has_half_the_names = above and 2 * len(split(above[-1], ",")) == len(layout.kinds) > 2
     is_paired = all(re.fullmatch(r"([+-]?\d+,\d+(, ?|$))+", line) for line in sample[1:])
@@ -126,37 +127,50 @@ def _one_column_or_two(one: Layout, head: list[str], sample: list[str]) -> Layou
 def _layout(head: list[str], sample: list[str], separator: str) -> Layout:
     shapes = Counter(_kinds(split(line, separator)) for line in sample)
     usual = next(kinds for kinds, _ in shapes.most_common() if "n" in kinds)
-    rows = {i: cells for i, line in enumerate(head) if (cells := split(line, separator))}
-    numbers = list(rows)
+    # The indices of the lines that are not empty, and their cells.
+    indices = [i for i, line in enumerate(head) if split(line, separator)]
+    rows = [split(head[i], separator) for i in indices]
     # Only some rows may have a remark at their end.
-    shape = usual.rstrip("t-")
-    first = next(k for k, i in enumerate(numbers) if _kinds(rows[i]).rstrip("t-") == shape)
-    if first + 1 < len(numbers) and _counts_columns(rows[numbers[first]]):
+    first = [_kinds(row).rstrip("t-") for row in rows].index(usual.rstrip("t-"))
+    if first + 1 < len(rows) and _counts_columns(rows[first]):
         first += 1
     # A row of data with a fault in it must be reported, and not skipped like a title.
-    while first and _is_damaged(rows[numbers[first - 1]], usual):
+    while first and _is_damaged(head[indices[first - 1]], separator, usual):
         first -= 1
-    start = numbers[first]
+
+    start, following = indices[first], indices[first + 1 :]
+    above = [i for i in reversed(indices[:first]) if re.search(r"\w", head[i])]
     # Some writers put an empty line after every row.
-    spacing = numbers[first + 1] - start if first + 1 < len(numbers) else 1
-    above = [i for i in reversed(numbers[:first]) if re.search(r"\w", head[i])]
+    spacing = following[0] - start if following else 1
+    names, units = _header(head, above, spacing, separator, usual)
+    if not names and "".join(row[0] for row in rows[first : first + 3]) in ("012", "123"):
+        # R writes no name over its row numbers.
+        names, _ = _header(head, above[:1], spacing, separator, usual[1:])
+        names = ["", *names] if names else []
+    return Layout(separator, start, usual, names, units)
+
+
+def _header(
+    head: list[str], above: list[int], spacing: int, separator: str, usual: str
+) -> tuple[list[str], list[str]]:
+    """The names and the units, from the lines with the indices `above`, which run upwards."""
+
+    def is_remark(i: int) -> bool:
+        return bool(_COMMENT.match(head[i])) and len(split(head[i], separator)) < len(usual)
+
     # A comment may stand between the names and the numbers, but may also be the names.
-    rest = list(dropwhile(lambda i: _COMMENT.match(head[i]) and len(rows[i]) < len(usual), above))
+    rest = list(dropwhile(is_remark, above))
     if rest and not _COMMENT.match(head[rest[0]]) and _names(head[rest[0]], separator, usual):
         above = rest
-    if not above:
-        return Layout(separator, start, usual, [], [])
-    names, units = _names(head[above[0]], separator, usual), []
-    if not names and "".join(rows[i][0] for i in numbers[first : first + 3]) in ("012", "123"):
-        # R writes no name over its row numbers.
-        names = _names(head[above[0]], separator, usual[1:])
-        names = ["", *names] if names else []
+    names = _names(head[above[0]], separator, usual) if above else []
+    units: list[str] = []
     for lower, upper in pairwise(above):
-        cells, candidate = names or rows[lower], _names(head[upper], separator, usual)
+        cells = names or split(head[lower], separator)
+        candidate = _names(head[upper], separator, usual)
         if lower - upper > spacing or not _describes(cells, candidate):
             break
         names, units = candidate, cells
-    return Layout(separator, start, usual, names, units)
+    return names, units
 
 
 def _counts_columns(cells: list[str]) -> bool:
@@ -166,12 +180,14 @@ def _counts_columns(cells: list[str]) -> bool:
     return (len(numbers) > 1 or cells == ["", "0"]) and numbers in counts
 
 
-def _is_damaged(cells: list[str], usual: str) -> bool:
+def _is_damaged(line: str, separator: str, usual: str) -> bool:
+    """Whether a line is a row of data with a cell missing or spoilt, and no title or setting."""
+    cells = split(line, separator)
     kinds = _kinds(cells)
     is_setting = cells[0].endswith((":", "=")) or _COMMENT.match(cells[0])
     if "n" not in kinds or is_setting or _counts_columns(cells):
         return False
-    return len(kinds) == len(usual) or ("t" not in kinds and len(kinds) > 1)
+    return len(kinds) == len(usual) or ("t" not in kinds and separator in line.strip(" "))
 
 
 def _names(line: str, separator: str, usual: str) -> list[str]:
@@ -206,8 +222,6 @@ def _describes(lower: list[str], upper: list[str]) -> bool:
     """Whether a row gives the units or types of the names above it, and is not itself the names."""
     cells = [cell for cell in lower if cell]
     units = sum(is_unit(cell) or cell[0] + cell[-1] in ("[]", "()") for cell in cells)
-    # Names differ from each other. Of two cells, one unit is too few: `x,g` may be names.
-    is_description = len(set(cells)) < len(cells) or units >= max(
-        len(cells) / 2, min(len(cells), 2)
-    )
-    return is_description and bool(upper) and all(upper[1:])
+    # Names never repeat. Of two cells, one unit is too few, since `x,g` may be names.
+    enough = max(len(cells) / 2, min(len(cells), 2))
+    return (len(set(cells)) < len(cells) or units >= enough) and bool(upper) and all(upper[1:])
