@@ -12,6 +12,7 @@ from .errors import ExportError, InputError, TrainingError
 if TYPE_CHECKING:
     from .commands.demo import demo
     from .commands.export import export
+    from .commands.inspect import inspect
     from .commands.predict import predict
     from .commands.scan import scan
     from .commands.shift import shift
@@ -25,6 +26,7 @@ __all__ = [
     "TrainingError",
     "demo",
     "export",
+    "inspect",
     "predict",
     "scan",
     "shift",

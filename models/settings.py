@@ -89,6 +89,12 @@ class Settings:
     healthy: str | None = _option(
         None, str, "the label that is no fault (default: one such as normal or healthy)"
     )
+    machine: str | None = _option(
+        None,
+        str,
+        "whether the target is the source's machine (default: judged by geometry and resonances)",
+        choices=("same", "other"),
+    )
     device: str = _option("auto", str, "cpu, cuda, cuda:1, mps, or auto for CUDA if present")
 
     @classmethod
@@ -105,6 +111,8 @@ class Settings:
         network = given.setdefault("network", METHODS[given.get("method", cls.method)].network)
         if given.get("method", cls.method) == "orders" and network != "spectra":
             raise InputError(f"--network {network} needs a --method other than the default, orders")
+        if given.get("machine") == "other" and network != "spectra":
+            raise InputError(f"--machine other needs the default network, spectra, not {network}")
         return cls(**NETWORK_DEFAULTS[network] | given)
 
     @property

@@ -1,3 +1,3 @@
 """One module per `dstl` command, with a function of the same name."""
 
-COMMANDS = ("train", "predict", "sweep", "shift", "export", "scan", "simulate", "demo")
+COMMANDS = ("train", "predict", "inspect", "sweep", "shift", "export", "scan", "simulate", "demo")

@@ -12,16 +12,20 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import dstl_ops
 
-from ..diagnosis.model import FORMAT_VERSION, ONNX_FILE, Model
+from ..diagnosis.model import ONNX_FILE, Model
+from ..diagnosis.pipeline import Pipeline
 from ..errors import ExportError
 from ..files import PathLike, claim, write_file
 from ..networks.onnx_eigenvalues import eigenvalues
 
+METADATA_VERSION = 1
+_OUTPUTS = ("probabilities", "doubts", "logits")
 _TOLERANCE = 0.01
+"""Of the logits, as a fraction of their range in the window, or of 10 if that is more."""
 
 
 @dataclass(frozen=True)
@@ -29,24 +33,14 @@ class Export:
     path: Path
     inputs: dict[str, list[int | str]]
     classes: tuple[str, ...]
+    doubts: tuple[str, ...]
+    """The names of the columns of the output `doubts`."""
     size: int
     """In bytes."""
     latency: float
     """Seconds for one window under onnxruntime, on one core."""
     duration: float | None
     """The seconds that a window lasts, if the model has a sample rate."""
-
-
-class _Pipeline(nn.Module):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.network, self.spectra = model.network, model.reference.spectra
-        self.sample_rate = model.sample_rate or 1.0
-
-    def forward(self, samples: Tensor, rpm: Tensor | None = None) -> Tensor:
-        speeds = None if rpm is None else rpm.abs() / (60 * self.sample_rate)
-        embedding = self.network(self.network.prepare(samples, speeds, self.spectra))
-        return self.network.classify(embedding).softmax(1)
 
 
 def export(run: PathLike, *, out: PathLike | None = None, overwrite: bool = False) -> Export:
@@ -59,37 +53,48 @@ def export(run: PathLike, *, out: PathLike | None = None, overwrite: bool = Fals
     model = Model.load(Path(run))
     path = Path(out or (Path(run) if Path(run).is_dir() else Path(run).parent) / ONNX_FILE)
     claim([path], overwrite)
-    pipeline, examples = _Pipeline(model).eval(), _examples(model)
+    pipeline = Pipeline(model).eval()
+    examples = pipeline.examples()
     with torch.no_grad():
-        expected = pipeline(**examples).numpy()
-    content = _serialised(pipeline, examples, model)
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        logits, doubts = pipeline.evaluate(**examples)
+    graph = _traced(pipeline, examples)
     feed = {name: tensor.numpy() for name, tensor in examples.items()}
-    if not (error := np.abs(session.run(None, feed)[0] - expected).max()) <= _TOLERANCE:
-        raise ExportError(f"onnxruntime's probabilities differ from the model's by {error:.2g}")
-    write_file(path, content)
+    _check(_session(graph.SerializeToString()).run(None, feed), logits, doubts)
 
-    one = {name: array[:1] for name, array in feed.items()}
-    latency = statistics.median(timeit.repeat(lambda: session.run(None, one), number=1, repeat=30))
+    del graph.graph.output[_OUTPUTS.index("logits")]
+    facts = {k: getattr(model, k) for k in ("classes", "channels", "window", "sample_rate")}
+    facts |= {"format_version": METADATA_VERSION, "doubts": list(doubts)}
+    graph.metadata_props.add(key="dstl", value=json.dumps(facts))
+    content = graph.SerializeToString()
+    session, one = _session(content), {name: array[:1] for name, array in feed.items()}
+    latency = statistics.median(timeit.repeat(lambda: session.run(None, one), number=1, repeat=15))
+    write_file(path, content)
     duration = model.window / model.sample_rate if model.sample_rate else None
     inputs = {port.name: port.shape for port in session.get_inputs()}
-    return Export(path, inputs, model.classes, len(content), latency, duration)
+    return Export(path, inputs, model.classes, tuple(doubts), len(content), latency, duration)
 
 
-def _examples(model: Model) -> dict[str, Tensor]:
-    generator, spectra = torch.Generator().manual_seed(0), model.reference.spectra
-    examples = {"samples": torch.randn(3, len(model.channels), model.window, generator=generator)}
-    if model.network.takes_spectra and spectra.tracked and model.sample_rate:
-        slowest = 60 * model.sample_rate * spectra.turns / model.window
-        examples["rpm"] = slowest * (1 + torch.rand(3, 4, generator=generator))
-    return examples
+def _session(content: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def _serialised(pipeline: nn.Module, examples: dict[str, Tensor], model: Model) -> bytes:
-    axes: dict[str, Any] = {"samples": {0: "windows"}, "rpm": {0: "windows", 1: "points"}}
+def _check(outputs: list[Any], logits: Tensor, doubts: dict[str, Tensor]) -> None:
+    """Compares logits, since a saturated softmax hides even a large difference."""
+    probabilities, found_doubts, found = outputs
+    expected = logits.numpy()
+    scale = np.maximum(np.ptp(expected, axis=1, keepdims=True), 10)
+    if not (np.isfinite(probabilities).all() and np.isfinite(found).all()):
+        raise ExportError("onnxruntime gives NaN or infinity for a test signal")
+    if not (error := (np.abs(found - expected) / scale).max()) <= _TOLERANCE:
+        raise ExportError(f"onnxruntime's logits differ from the model's by {error:.1%}")
+    if (found_doubts.any(1) != torch.stack(list(doubts.values())).any(0).numpy()).any():
+        raise ExportError("onnxruntime doubts other test signals than the model does")
+
+
+def _traced(pipeline: Pipeline, examples: dict[str, Tensor]) -> Any:
+    axes = {"samples": {0: "windows"}, "rpm": {0: "windows", 1: "points"}}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # about operators that we do not use
     # The fused kernels have no ONNX form, and the reference is made of operators that have.
     with dstl_ops.use_backend("reference"), torch.no_grad(), warnings.catch_warnings():
@@ -98,8 +103,8 @@ def _serialised(pipeline: nn.Module, examples: dict[str, Tensor], model: Model) 
             pipeline,
             tuple(examples.values()),
             input_names=list(examples),
-            output_names=["probabilities"],
-            dynamic_shapes=tuple(axes[name] for name in examples),
+            output_names=_OUTPUTS,
+            dynamic_shapes=tuple(axes.get(name, {0: "windows"}) for name in examples),
             custom_translation_table={torch.ops.aten._linalg_eigh.default: eigenvalues},
             opset_version=18,
             dynamo=True,
@@ -107,8 +112,5 @@ def _serialised(pipeline: nn.Module, examples: dict[str, Tensor], model: Model) 
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    facts = {k: getattr(model, k) for k in ("classes", "channels", "window", "sample_rate")}
-    program.model.metadata_props["dstl"] = json.dumps({"format_version": FORMAT_VERSION} | facts)
-    content: bytes = program.model_proto.SerializeToString()
-    return content
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting computer
+    return program.model_proto

@@ -6,17 +6,13 @@ from pathlib import Path
 
 from ..data import manifest
 from ..data.manifest import Entry
-from ..data.recordings import check_files, each, load_for_model
-from ..diagnosis.diagnoses import (
-    RECORDINGS_FILE,
-    WINDOWS_FILE,
-    Diagnosis,
-    diagnose,
-    diagnosis_files,
-)
+from ..data.recordings import Recording, check_files, each, load, load_for_model
+from ..diagnosis.diagnoses import Diagnosis, diagnose, evidence_of
 from ..diagnosis.model import Model
+from ..diagnosis.other_machine import OtherMachine
 from ..errors import listing
-from ..files import PathLike, claim, write_files
+from ..files import PathLike
+from ..report.results import Results
 from ..training.loop import find_device
 
 _log = logging.getLogger(__name__)
@@ -47,19 +43,20 @@ def predict(
         files: recordings or manifests. Files joined by `|` are the channels of one recording.
         sample_rate, channels, rpm, bpfo, bpfi, bsf: as in a manifest, for files that lack them.
         condition: keeps only these conditions of a manifest.
-        out: a folder for predictions.csv and windows.csv.
+        out: a folder for predictions.csv, windows.csv and report.html.
     """
     model = Model.load(Path(run))
     model.network.to(find_device(device))
-    if out is not None:
-        claim([Path(out, RECORDINGS_FILE), Path(out, WINDOWS_FILE)], overwrite)
+    results = Results(None if out is None else Path(out), overwrite)
     given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf)
     entries = manifest.entries_of(files, given, condition)
     check_files(entries)
 
     notes = {}
 
-    def diagnose_one(entry: Entry) -> Diagnosis:
+    def read(entry: Entry) -> Recording:
+        if isinstance(model.checks, OtherMachine):
+            return load(entry)
         if model.sample_rate is None:
             notes["rate"] = (
                 "The model was trained without a sample rate, so nothing is resampled. "
@@ -71,18 +68,15 @@ def predict(
                 f"Taking {listing(ready.channels)} of {entry.name} for the model's "
                 f"{listing(model.channels)}. Use --channels to choose."
             )
-        diagnosis = diagnose(model, ready)
-        if diagnosis.distance is None:
-            spectra = model.reference.spectra
-            notes["unjudged"] = (
-                f"{entry.name} is not checked for being unlike every class. That takes "
-                f"{spectra.window:,} samples" + (" and --rpm." if spectra.tracked else ".")
-            )
-        return diagnosis
+        return ready
 
-    diagnoses = each(diagnose_one, entries)
+    def diagnose_one(entry: Entry) -> None:
+        recording = read(entry)
+        evidence = evidence_of(model, recording)
+        results.add(model, recording, evidence, diagnose(model, recording, evidence))
+
+    each(diagnose_one, entries)
     for note in notes.values():
         _log.warning(note)
-    if out is not None:
-        write_files(Path(out), diagnosis_files(model, diagnoses))
-    return diagnoses
+    results.write(model, f"By the model in {Path(run).absolute().name}.")
+    return results.diagnoses

@@ -55,8 +55,8 @@ def shift(
     recordings = load_together(entries, None)
     spectra = Spectra.suited_to(recordings)
     each_one = (spectra.of(sample_windows([r], spectra)).mean(0).flatten() for r in recordings)
-    places = torch.stack(list(each_one)).double()
-    apart = torch.cdist(places, places).fill_diagonal_(0) / rms_distance(places)
+    means = torch.stack(list(each_one)).double()
+    apart = torch.cdist(means, means).fill_diagonal_(0) / rms_distance(means)
     members = {c: torch.tensor([e.condition == c for e in entries]) for c in conditions}
     distances = {}
     for source in conditions:

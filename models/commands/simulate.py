@@ -1,12 +1,13 @@
 """`dstl simulate`: simulated recordings of the two papers' test benches, with a manifest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from ..data.manifest import find_conditions, write_manifest
+from ..data.manifest import described, find_conditions, write_manifest
 from ..errors import InputError, listing
 from ..files import PathLike, claim, write_file
 from ..simulators import subway, wheelset
@@ -22,6 +23,9 @@ def simulate(
     seconds: float | None = None,
     conditions: str | Sequence[str] = (),
     seed: int = 0,
+    bpfo: float | None = None,
+    bpfi: float | None = None,
+    bsf: float | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> Path:
@@ -31,6 +35,8 @@ def simulate(
         rig: `wheelset` for DSTLN's bearing, or `subway` for CoMMDA's transmission.
         seconds: the length of a recording. The papers have 60 and 10.
         conditions: only these. A recording is the same whichever others are written.
+        bpfo, bpfi, bsf: the fault orders of another bearing for the wheelset. Without bsf there
+            is no roller fault.
     """
     if rig not in RIGS:
         raise InputError(f"unknown rig {rig!r}; there are {listing(RIGS)}")
@@ -40,7 +46,14 @@ def simulate(
         raise InputError(f"--seconds must be from {MIN_SECONDS} to {MAX_SECONDS}, not {seconds}")
     if seed < 0:
         raise InputError(f"--seed must not be negative, but is {seed}")
-    plan = simulator.plan(Path(out))
+    bearing = described(bpfo=bpfo, bpfi=bpfi, bsf=bsf)
+    if bearing and simulator is not wheelset:
+        raise InputError(
+            f"only the wheelset takes another geometry, since {rig} has three bearings"
+        )
+    plan = [replace(entry, **bearing) for entry in simulator.plan(Path(out))]
+    if bearing and bsf is None:
+        plan = [entry for entry in plan if entry.label != "roller"]
     wanted = find_conditions(plan, conditions) if conditions else simulator.CONDITIONS
     chosen = {number: entry for number, entry in enumerate(plan) if entry.condition in wanted}
     entries = list(chosen.values())

@@ -12,12 +12,10 @@ from ..diagnosis.diagnoses import (
 )
 from ..diagnosis.model import FILE_NAME, ONNX_FILE
 from ..files import PathLike, claim, write_files
-from ..report import render
+from ..report import REPORT_FILE, render_run
 from ..settings import Settings
 from ..training.loop import find_device
 from ..training.run import METRICS_FILE, Run, execute
-
-REPORT_FILE = "report.html"
 
 
 def train(
@@ -53,5 +51,7 @@ def train(
     run = execute(task, settings, baseline=baseline, progress=progress)
     run.metrics["caption"] = caption
     # An ONNX file left from an earlier run would answer for a model that is gone.
-    write_files(Path(out), {REPORT_FILE: render(run).encode()} | run.files(), remove=[ONNX_FILE])
+    write_files(
+        Path(out), {REPORT_FILE: render_run(run).encode()} | run.files(), remove=[ONNX_FILE]
+    )
     return run

@@ -25,6 +25,7 @@ def show_export(export: "Export", options: Options) -> None:
     for name, shape in export.inputs.items():
         print(f"  input {name}: float32 [{listing(shape)}]")
     print(f"  output probabilities: {printable(listing(export.classes))}")
+    print(f"  output doubts: {listing(export.doubts)}")
     against = "The model has no sample rate, so a window's duration is unknown."
     if export.duration:
         against = (

@@ -1,6 +1,7 @@
 """diagnose new recordings with a trained model"""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import (
@@ -29,25 +30,30 @@ def define(parser: Parser) -> None:
         const=show_windows,
         help="print every window too",
     )
-    add_output(parser, "folder for predictions.csv and windows.csv", required=False)
+    add_output(parser, "folder for the tables and the report", required=False)
     parser.set_defaults(show=show_diagnoses)
 
 
 def show_diagnoses(diagnoses: "Sequence[Diagnosis]", options: Options) -> None:
+    faults = "outer", "inner", "ball"
+    header = ["recording", "diagnosis", "confidence", "windows agreeing"]
     print_table(
-        ["recording", "diagnosis", "confidence", "windows agreeing", "label", "uncertain"],
+        [*header, *(f"{fault} dB" for fault in faults), "label", "why uncertain"],
         [
             [
                 d.path if len(d.path) < 60 else d.path.split("|")[0],
-                d.prediction,
-                f"{d.confidence:.1%}",
+                f"uncertain ({d.prediction})" if d.uncertain else d.prediction,
+                "" if d.uncertain else f"{d.confidence:.1%}",
                 f"{round(d.agreement * len(d.windows))} of {len(d.windows)}",
+                *(f"{d.evidence[fault]:.1f}" if fault in d.evidence else "" for fault in faults),
                 d.label or "",
                 d.uncertain or "",
             ]
             for d in diagnoses
         ],
     )
+    if "out" in options:
+        print(f"\nReport: {Path(options['out'], 'report.html')}")
 
 
 def show_windows(diagnoses: "Sequence[Diagnosis]", options: Options) -> None:

@@ -34,7 +34,7 @@ def define(parser: Parser) -> None:
 
 def show_run(run: "Run", options: Options) -> None:
     metrics = run.metrics
-    show_diagnoses(run.diagnoses, options)
+    show_diagnoses(run.diagnoses, {})
     if metrics["target_test_accuracy"] is None:
         print("\nThe target has no labels, so there is no accuracy to give.")
     else:
@@ -50,7 +50,12 @@ def show_run(run: "Run", options: Options) -> None:
             f"False alarms: {counts['false_alarms']} of {counts['healthy']} healthy recordings. "
             f"Missed faults: {counts['missed_faults']} of {counts['faulty']} faulty ones."
         )
-    print(f"Reliability, estimated without labels: {metrics['estimated_reliability']:.0%}")
+    if metrics["machine"] == "other":
+        print("The target is another machine, so it is judged by its bearings' fault lines.")
+    print(
+        f"Reliability, estimated without labels: {metrics['estimated_reliability']:.0%}, "
+        f"where chance gives {1 / len(metrics['classes']):.0%}"
+    )
     for warning in metrics["warnings"]:
         print(f"Warning: {warning}")
     print(f"Report: {Path(options['out'], 'report.html')}")

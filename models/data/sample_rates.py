@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from statistics import median_high
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def common_rate(source: Sequence[float | None], target: Sequence[float | None]) -> float | None:
-    """The lowest of the known rates, since every recording covers its band."""
-    return min(filter(None, [*source, *target]), default=None)
+    """The source's lowest rate, or the rate of most of the target if that is lower still.
+
+    A few slow recordings in the target do not count. They would cut the band of all the others, and
+    so change their diagnoses.
+    """
+    known = [rate for rate in target if rate]
+    return min(filter(None, [*source, median_high(known) if known else None]), default=None)
 
 
 def resample(signal: NDArray[np.float32], ratio: float) -> NDArray[np.float32]:

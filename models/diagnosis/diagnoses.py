@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ..data.recordings import Recording
 from ..data.windows import Windows
 from ..errors import InputError
+from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence, FaultLines, has_geometry
+from ..features.orders import part
 from ..files import csv_bytes
-from . import trust
-from .model import Model
+from ..networks import infer
+from .model import Model, is_dead, undecided
+from .other_machine import OtherMachine
+from .screening import statistics
 
 RECORDINGS_FILE, WINDOWS_FILE = "predictions.csv", "windows.csv"
 
@@ -16,7 +22,7 @@ RECORDINGS_FILE, WINDOWS_FILE = "predictions.csv", "windows.csv"
 @dataclass(frozen=True)
 class WindowDiagnosis:
     start: int
-    """The window's first sample, at the model's sample rate."""
+    """The window's first sample, at the diagnosis's sample rate."""
     prediction: str
     confidence: float
 
@@ -31,60 +37,135 @@ class Diagnosis:
     confidence: float
     """The predicted class's probability, averaged over the windows."""
     agreement: float
-    """The share of windows that give the same class."""
+    """The fraction of windows that give the same class."""
     distance: float | None
-    """How far its spectra lie from the predicted class's. Beyond 1 it is unlike that class."""
+    """How far its spectra lie from the predicted class's. Beyond 1 it is far from that class."""
     uncertain: str | None
     """Why not to rely on the prediction, if there is a reason."""
     probabilities: dict[str, float]
     windows: list[WindowDiagnosis]
+    sample_rate: float | None
+    """The rate at which it was analysed."""
+    reliability: float
+    """The estimated fraction of its windows that are right."""
+    rms: float
+    peak: float
+    kurtosis: float
+    """These three are of the loudest channel, about its mean."""
+    evidence: dict[str, float]
+    """With a geometry, the dB by which each fault's lines stand out."""
+    measured_rpm: float | None
+    """With a geometry, the speed that the shaft's own lines give."""
+
+    @property
+    def verdict(self) -> str:
+        return "uncertain" if self.uncertain else self.prediction
 
 
-def diagnose(model: Model, recording: Recording) -> Diagnosis:
-    """Diagnoses a recording over its whole length, in windows that do not overlap."""
-    windows, classes = Windows.cut([recording], model.window, model.window), model.classes
-    probabilities = model.probabilities(windows)
+def evidence_of(model: Model, recording: Recording) -> Evidence | None:
+    """The recording's fault lines, if the model needs them or the recording allows them."""
+    if isinstance(model.checks, OtherMachine) or has_geometry(recording):
+        return FaultLines(model.checks.constants).of(recording.as_recorded)
+    return None
+
+
+def diagnose(model: Model, recording: Recording, evidence: Evidence | None) -> Diagnosis:
+    """Diagnoses a recording over its whole length. `evidence` is that of `evidence_of`."""
+    classes, checks = model.classes, model.checks
+    if isinstance(checks, OtherMachine):
+        assert evidence
+        recording = recording.as_recorded
+        starts, length = FaultLines(checks.constants).windows(recording)
+        signals = (torch.from_numpy(part(recording, s, s + length).signal) for s in starts)
+        dead = torch.stack([is_dead(signal) for signal in signals])
+        probabilities = undecided(infer(model.network, evidence.faults)[1], dead)
+    else:
+        windows = Windows.cut([recording], model.window, model.window)
+        starts, probabilities = windows.starts.tolist(), model.probabilities(windows)
     if not probabilities.isfinite().all():
         raise InputError(f"{recording.name} overflows the model. Is it in the source's units?")
     mean = probabilities.mean(0)
     best = int(mean.argmax())
     confidences, votes = probabilities.max(1)
-    agreement = (votes == best).float().mean().item()
-    distances = trust.distances(model.reference, recording)
-    uncertain = trust.doubt(model.reference, recording, distances, best, agreement)
-    per_window = zip(windows.starts.tolist(), votes.tolist(), confidences.tolist(), strict=True)
+    agreeing = int((votes == best).sum())
+
+    if isinstance(checks, OtherMachine):
+        assert evidence
+        reasons, belief, distance = checks.judge(recording, evidence, best, classes)
+    else:
+        reasons, belief, distance = checks.judge(recording, best, classes)
+        reasons += _lines_against(model, evidence, best, bool(reasons))
+    agreement = agreeing / len(votes)
+    if agreement < checks.constants.agreement and not reasons:
+        reasons.append(f"its windows disagree: only {agreement:.0%} give this class")
+
+    rpm = None if recording.rpm is None else float(recording.rpm.mean())
+    rms, peak, kurtosis = max(statistics(recording).tolist())
+    per_window = zip(starts, votes.tolist(), confidences.tolist(), strict=True)
     return Diagnosis(
         path=recording.name,
         condition=recording.entry.condition,
         label=recording.entry.label,
-        rpm=None if recording.rpm is None else round(float(recording.rpm.mean()), 1),
+        rpm=rpm and round(rpm, 1),
         prediction=classes[best],
         confidence=mean[best].item(),
         agreement=agreement,
-        distance=None if distances is None else float(distances[best]),
-        uncertain=uncertain,
+        distance=distance,
+        uncertain="; ".join(reasons) or None,
         probabilities=dict(zip(classes, mean.tolist(), strict=True)),
         windows=[WindowDiagnosis(start, classes[vote], p) for start, vote, p in per_window],
+        sample_rate=recording.sample_rate,
+        reliability=float(belief[votes].mean()),
+        rms=rms,
+        peak=peak,
+        kurtosis=kurtosis,
+        evidence=_by_fault(recording, evidence),
+        measured_rpm=round(rpm * float(evidence.speed.median()), 1) if rpm and evidence else None,
     )
+
+
+def _lines_against(model: Model, evidence: Evidence | None, best: int, doubted: bool) -> list[str]:
+    """Names a fault's lines where the spectra pass the bearing as healthy, or cannot tell."""
+    if not evidence or not (doubted or model.classes[best] == model.healthy):
+        return []
+    constants, (height, fault) = model.checks.constants, evidence.faults.mean(0).max(0)
+    is_shown = height > (constants.clear_fault if doubted else constants.strong_line)
+    return [f"it has the fault lines of {FAULT_NAMES[fault]}"] if is_shown else []
+
+
+def _by_fault(recording: Recording, evidence: Evidence | None) -> dict[str, float]:
+    if not evidence or not recording.entry.geometry:
+        return {}
+    rows = zip(FAULTS, evidence.faults.mean(0).tolist(), recording.entry.geometry, strict=True)
+    return {fault: height for fault, height, order in rows if order}
+
+
+def reliability(diagnoses: Sequence[Diagnosis]) -> float:
+    """An estimate of the accuracy, from 0 to 1.
+
+    A network's own confidence plays no part in it, since adaptation trains it to be sure.
+    """
+    return sum(d.reliability for d in diagnoses) / len(diagnoses)
 
 
 def diagnosis_files(model: Model, diagnoses: Sequence[Diagnosis]) -> dict[str, bytes]:
     """A table with a row per window, and one with a row per recording."""
-    rate = model.sample_rate
     windows: list[Sequence[object]] = [
         ["path", "condition", "start_sample", "start_seconds", "prediction", "confidence"]
     ]
-    columns = ["path", "condition", "rpm", "prediction", "confidence", "agreement"]
-    columns += ["distance", "uncertain"]
-    recordings: list[Sequence[object]] = [
-        [*columns, "label", "windows", *(f"p_{name}" for name in model.classes)]
-    ]
+    first = ["path", "condition", "rpm", "prediction", "confidence", "agreement", "distance"]
+    first += ["uncertain", "label"]
+    last = ["verdict", "rms", "peak", "kurtosis", "measured_rpm"]
+    header = [*first, "windows", *(f"p_{name}" for name in model.classes), *last]
+    recordings: list[Sequence[object]] = [[*header, *(f"{fault}_db" for fault in FAULTS)]]
     for d in diagnoses:
-        row = [*(getattr(d, name) for name in columns), d.label, len(d.windows)]
-        row += d.probabilities.values()
-        recordings.append([round(x, 4) if isinstance(x, float) else x for x in row])
+        row = [*(getattr(d, name) for name in first), len(d.windows), *d.probabilities.values()]
+        row = [round(x, 4) if isinstance(x, float) else x for x in row]
+        figures = [*(getattr(d, name) for name in last), *map(d.evidence.get, FAULTS)]
+        # Significant digits, since a level can be in any unit.
+        recordings.append(row + [float(f"{x:.5g}") if isinstance(x, float) else x for x in figures])
         for w in d.windows:
-            seconds = round(w.start / rate, 6) if rate else None
+            seconds = round(w.start / d.sample_rate, 6) if d.sample_rate else None
             windows.append(
                 [d.path, d.condition, w.start, seconds, w.prediction, round(w.confidence, 4)]
             )

@@ -1,46 +1,71 @@
-"""A trained model with all that its preprocessing needs, and its safetensors file."""
+"""A trained model with all that its preprocessing and its checks need, and its file."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from ..data.windows import Windows
 from ..errors import InputError
-from ..features.prototypes import Reference
+from ..features.constants import Constants
+from ..features.prototypes import Prototypes
 from ..features.spectra import Spectra
 from ..networks import NETWORKS, Network, infer
 from . import tensor_file
+from .healthy import Baseline, healthy_label
+from .other_machine import Machine, OtherMachine
+from .same_machine import Calibration, SameMachine
 
 FILE_NAME, ONNX_FILE = "model.safetensors", "model.onnx"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_Parts = dict[str, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Model:
     network: Network
-    reference: Reference
+    checks: SameMachine | OtherMachine
+    """For another machine the network reads fault lines, at any rate and from any channels. The
+    channels, window and rate below are then those of the target, and only the export uses them."""
     classes: tuple[str, ...]
     channels: tuple[str, ...]
     window: int
     sample_rate: float | None
+    healthy: str | None = None
+    baseline: Baseline | None = None
 
     def probabilities(self, windows: Windows) -> Tensor:
-        return infer(self.network, self.network.inputs(windows, self.reference.spectra))[1]
+        """[windows, classes], for a model of the same machine."""
+        assert isinstance(self.checks, SameMachine)
+        inputs = self.network.inputs(windows, self.checks.prototypes.spectra)
+        dead = torch.stack([is_dead(window) for window in windows.views()])
+        return undecided(infer(self.network, inputs)[1], dead)
 
     def to_bytes(self) -> bytes:
         description = {
             "format_version": FORMAT_VERSION,
             "network": next(k for k, kind in NETWORKS.items() if kind is type(self.network)),
             "options": self.network.options,
-            "spectra": asdict(self.reference.spectra),
+            "constants": asdict(self.checks.constants),
             "classes": self.classes,
             "channels": self.channels,
             "window": self.window,
             "sample_rate": self.sample_rate,
+            "healthy": self.healthy,
+            "baseline": self.baseline,
         }
-        parts = {"network": self.network.state_dict(), "reference": self.reference.tensors()}
+        parts = {"network": self.network.state_dict()}
+        if isinstance(self.checks, SameMachine):
+            description["spectra"] = self.checks.prototypes.spectra.sizes()
+            parts["prototypes"] = self.checks.prototypes.tensors()
+            parts["calibration"] = self.checks.calibration.tensors()
+        else:
+            checks = asdict(self.checks)
+            description["other_machine"] = {k: v for k, v in checks.items() if k != "constants"}
         tensors = {
             f"{part}/{name}": tensor.cpu().contiguous()
             for part, some in parts.items()
@@ -56,18 +81,56 @@ class Model:
             raise InputError(f"{path}: no such file. Give the --out folder of `dstl train`")
         try:
             tensors, saved = tensor_file.read(path)
-            if saved["format_version"] != FORMAT_VERSION:
-                raise ValueError(
-                    f"its format is version {saved['format_version']}, not {FORMAT_VERSION}"
-                )
-            parts: dict[str, dict[str, Tensor]] = {"network": {}, "reference": {}}
+            parts: _Parts = defaultdict(dict)
             for key, tensor in tensors.items():
                 part, name = key.split("/")
                 parts[part][name] = tensor
+            if saved["format_version"] == 1:
+                _upgrade(parts, saved)
+            elif saved["format_version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"its format is version {saved['format_version']}, not {FORMAT_VERSION} or less"
+                )
             network = NETWORKS[saved["network"]](**saved["options"])
             network.load_state_dict(parts["network"])
-            reference = Reference(Spectra(**saved["spectra"]), **parts["reference"])
-            names = tuple(saved["classes"]), tuple(saved["channels"])
-            return cls(network.eval(), reference, *names, saved["window"], saved["sample_rate"])
+            return cls(
+                network.eval(),
+                _checks(parts, saved),
+                tuple(saved["classes"]),
+                tuple(saved["channels"]),
+                saved["window"],
+                saved["sample_rate"],
+                saved["healthy"],
+                saved["baseline"] and Baseline(*saved["baseline"]),
+            )
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{path} is not a model that this dstl can read: {error}") from None
+
+
+def is_dead(samples: Tensor) -> Tensor:
+    """[..., channels, length] → [...]: whether every channel is constant."""
+    return (samples.amax(-1) - samples.amin(-1)).amax(-1) == 0
+
+
+def undecided(probabilities: Tensor, blank: Tensor) -> Tensor:
+    """A blank window says nothing, so all its classes are equally likely."""
+    return probabilities.where(~blank[:, None], 1 / probabilities.shape[1])
+
+
+def _checks(parts: _Parts, saved: dict[str, Any]) -> SameMachine | OtherMachine:
+    constants = Constants(**saved["constants"] | {"weights": tuple(saved["constants"]["weights"])})
+    if other := saved.get("other_machine"):
+        machines = [Machine(*machine) for machine in other["machines"]]
+        return OtherMachine(constants, **other | {"machines": machines})
+    prototypes = Prototypes(Spectra(**saved["spectra"], constants=constants), **parts["prototypes"])
+    return SameMachine(prototypes, Calibration(**parts["calibration"]))
+
+
+def _upgrade(parts: _Parts, saved: dict[str, Any]) -> None:
+    """Version 1 has no calibration, and its class centres and limits include the target's."""
+    old, classes = parts["reference"], saved["classes"]
+    kept = {name: old[name] for name in ("origin", "nuisances", "spacing", "envelopes")}
+    parts["prototypes"] = kept | {"centres": old["centres"][0]}
+    parts["calibration"] = Calibration.assumed(len(classes), old["live"]).tensors()
+    saved |= {"constants": asdict(Constants()), "baseline": None}
+    saved["healthy"] = healthy_label(classes, None)

@@ -1,119 +1,157 @@
-"""The source's classes as spectra: a yardstick for any diagnosis that needs no target label."""
+"""Each source class's mean spectra, and the ways in which a recording is compared with them."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ..data.recordings import Recording
 from ..data.windows import Windows
-from .matching import class_means, common_shift, is_typical, match
-from .spectra import Spectra
+from .orders import DECIBELS
+from .spectra import BINS, Spectra, local_mean, noise_floor
 
-_NUISANCES = 32
-_SHIFT_DIRECTIONS = 200
-"""A new condition is taken to move a class by the classes' spacing, over so many directions."""
-_USUAL_MISFIT, _LEAST_MISFIT, _MOST_MISFIT = 0.45, 0.25, 0.6
-_TOLERANCE = 1.05
-_STRAY = 0.9
-_UNRECOGNISED = 1.5
-"""So many limits from its class, a recording's match is not worth learning from."""
-_WINDOWS, _WINDOWS_EACH = 2048, 32
+# These bound the time that a large source takes.
+_MOST_WINDOWS, MOST_WINDOWS_EACH = 2048, 32
+_MODE_SHIFT, _SPEED_RATIO = 1.25, 3.0
+"""The factors by which load may move a resonance, and an unknown speed may move a line."""
 
 
 @dataclass(frozen=True)
-class Reference:
+class Prototypes:
     spectra: Spectra
     origin: Tensor
     nuisances: Tensor
-    """[directions, features]: how windows of one class differ, which `place` plays down."""
+    """[directions, features]: how windows of one class differ, which `embed` plays down."""
     spacing: Tensor
+    """The usual distance between two classes."""
     centres: Tensor
-    """[conditions, classes, features]: the classes in the source, then in each target."""
-    limits: Tensor
-    """[classes]: the distance beyond which a recording is unlike the class."""
+    """[classes, features], as `embed` gives them."""
     envelopes: Tensor
-    """[classes, channels, bins]"""
-    live: Tensor
-    """[channels]: those that no source recording has flat."""
+    """[classes, channels, bins]: the mean envelope spectra."""
 
     @classmethod
-    def of(cls, spectra: Spectra, windows: Windows, classes: Sequence[str]) -> "Reference":
-        """From the source's windows alone."""
+    def of(cls, spectra: Spectra, windows: Windows, classes: Sequence[str]) -> "Prototypes":
         features, labels = spectra.of(windows).flatten(1), windows.labels(classes)
-        means = class_means(features, labels, len(classes))
-        residuals = features - means[labels]
-        spreads, directions = _principal(residuals)
-        expected = rms_distance(means) ** 2 / _SHIFT_DIRECTIONS
+        means = group_means(features, labels, len(classes))
+        spreads, directions = _principal(features - means[labels], spectra.constants.nuisances)
+        # A direction counts for less as far as a class varies along it more than a new condition
+        # is expected to move it.
+        expected = rms_distance(means) ** 2 / spectra.constants.shift_directions
         nuisances = directions * (1 - (1 + spreads**2 / expected).rsqrt()).sqrt()[:, None]
         origin = means.mean(0)
         centres = _damped(means - origin, nuisances)
         spacing = rms_distance(centres)
         by_class = (windows.subset(labels == c) for c in range(len(classes)))
         envelopes = torch.stack([spectra.envelope_spectrum(some) for some in by_class])
-        flat = torch.stack([torch.from_numpy(r.flat) for r in windows.recordings]).any(0)
-        centres /= spacing
-        limits = _limits(centres, torch.tensor(_USUAL_MISFIT))
-        return cls(spectra, origin, nuisances, spacing, centres[None], limits, envelopes, ~flat)
+        return cls(spectra, origin, nuisances, spacing, centres / spacing, envelopes)
 
     def tensors(self) -> dict[str, Tensor]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "spectra"}
 
-    def place(self, features: Tensor) -> Tensor:
+    def embed(self, features: Tensor) -> Tensor:
         """Coordinates in which the source's classes lie around 0, about 1 apart."""
         return self.scaled(features.flatten(1) - self.origin)
 
     def scaled(self, differences: Tensor) -> Tensor:
         return _damped(differences, self.nuisances) / self.spacing
 
-    def locate(self, windows: Windows) -> Tensor:
-        """The place of each recording of these windows."""
-        places = self.place(self.spectra.of(windows))
-        return class_means(places, windows.owners, len(windows.recordings))
+    def distances(self, features: Tensor) -> Tensor:
+        """[rows, classes]"""
+        return (self.embed(features)[:, None] - self.centres).square().sum(-1).sqrt()
 
-    def can_judge(self, recording: Recording) -> bool:
-        has_speed = bool(recording.revolution) or not self.spectra.tracked
-        return has_speed and recording.samples >= self.spectra.window
+    @cached_property
+    def radii(self) -> Tensor:
+        """[classes]: beyond these a recording is unlike the class. A remote class has more room."""
+        apart = torch.cdist(self.centres, self.centres).fill_diagonal_(torch.inf).amin(1)
+        return self.spectra.constants.class_radius * apart.clamp_min(1)
 
-    def distances(self, places: Tensor) -> Tensor:
-        """[places, classes]: to each class, in whichever condition is nearest."""
-        return torch.cdist(places[None], self.centres).amin(0)
+    def resonance_match(self, features: Tensor) -> Tensor:
+        """[rows, classes]: the correlation of the spectrum's peaks and dips with each class's.
 
-    def matched(self, windows: Windows) -> tuple["Reference", Tensor, Tensor]:
-        """This reference with the target's conditions, and its recordings' places and classes."""
-        places, means = self.locate(windows), self.centres[0]
-        classes = torch.empty(len(places), dtype=torch.long)
-        centres, limits = [means], []
-        conditions = [recording.entry.condition for recording in windows.recordings]
-        for condition in dict.fromkeys(conditions):
-            members = torch.tensor([other == condition for other in conditions])
-            classes[members] = match(means, places[members])
-            moved, limit = _moved(means, places[members], classes[members])
-            centres.append(moved)
-            limits.append(limit)
-        adapted = replace(self, centres=torch.stack(centres), limits=torch.stack(limits).amax(0))
-        return adapted, places, classes
+        These are a machine's fingerprint, which noise, hum and other machines lack.
+        """
+        own = normalize(self._fine_structure(features).flatten(1), dim=1)
+        return (self._class_resonances @ own.T).amax(1).T
 
-    def guesses(self, features: Tensor, homes: Tensor, matched: Tensor) -> Tensor:
-        """A class to train each window on, or −1, from its recording's place and matched class."""
-        places = self.place(features)
-        distances, nearest = self.distances(places).min(1)
-        # A recording may change its state on the way, which training must not paper over.
-        strays = distances < _STRAY * (places - homes).norm(dim=1)
-        remoteness = (self.distances(homes) / self.limits).gather(1, matched[:, None])[:, 0]
-        return nearest.where(strays, matched.where(remoteness < _UNRECOGNISED, -1))
+    def line_match(self, envelope: Tensor) -> Tensor:
+        """[rows, classes]: the correlation of an envelope power spectrum's lines with a class's."""
+        least, (index, inside) = self.spectra.constants.clear_fault, self._speed_stretches
+        own = (_prominence(envelope) - least).clamp_min(0)
+        usual = (_prominence(self.envelopes.square()) - least).clamp_min(0)
+        # Only the recording is stretched, so that the work does not grow with the classes.
+        own = normalize((own[..., index] * inside).transpose(1, 2).flatten(2), dim=2)
+        return (own @ normalize(usual.flatten(1), dim=1).T).amax(1)
+
+    def new_line(self, envelope: Tensor, classes: Tensor, speed_ratios: Tensor | None) -> Tensor:
+        """[rows]: the most dB by which an envelope power spectrum has a line that the class lacks.
+
+        The class's lines are first moved by the one factor of speed that fits best. Lines from the
+        mains keep their frequency and not their order, so they are also moved by `speed_ratios`,
+        each row's speed over its class's.
+        """
+        (index, inside), lines = self._speed_stretches, self._class_lines[classes]
+        usual = lines[..., index]
+        if speed_ratios is not None:
+            bins = (speed_ratios[:, None, None] * torch.arange(1, BINS + 1)).round()
+            same_hz = (bins - 1).clamp(0, BINS - 1).long().expand_as(lines)
+            usual = usual.maximum(lines.gather(-1, same_hz)[:, :, None])
+        excess = _prominence(envelope)[:, :, None] - usual
+        # The first two bins hold what the taper leaves of the mean.
+        return (excess * inside)[..., 2:].amax((1, 3)).amin(1)
+
+    @property
+    def _speed_stretches(self) -> tuple[Tensor, Tensor]:
+        spectra = self.spectra
+        most = 1 + spectra.constants.speed_error if spectra.tracked else _SPEED_RATIO
+        return _stretches(most, BINS)
+
+    def _fine_structure(self, features: Tensor) -> Tensor:
+        resonances = features[..., : min(BINS, 2 ** int(math.log2(self.spectra.window)) // 2)]
+        return resonances - local_mean(resonances)
+
+    @cached_property
+    def _class_resonances(self) -> Tensor:
+        """[classes, stretches, channels × bins], each of length 1."""
+        means = (self.origin + self.spacing * self.centres).view(*self.envelopes.shape[:2], -1)
+        fine = self._fine_structure(means)
+        index, inside = _stretches(_MODE_SHIFT, fine.shape[-1])
+        return normalize((fine[..., index] * inside).transpose(1, 2).flatten(2), dim=2)
+
+    @cached_property
+    def _class_lines(self) -> Tensor:
+        """[classes, channels, bins]: the highest line near each bin, or of which it is a harmonic.
+
+        Which harmonics of a line show depends on the speed.
+        """
+        constants, bins = self.spectra.constants, torch.arange(1, BINS + 1)
+        near = (bins[:, None] - bins).abs() <= 1 + constants.blur / 2 * bins[:, None]
+        for harmonic in range(2, constants.harmonics + 1):
+            near |= (bins[:, None] / harmonic - bins).abs() <= 0.5
+        lines = _prominence(self.envelopes.square())
+        return torch.stack([(some[:, None] * near).amax(-1) for some in lines])
 
 
 def sample_windows(
     recordings: Sequence[Recording], spectra: Spectra, tenths: Sequence[int] = (0, 10)
 ) -> Windows:
-    """Enough windows to place each recording."""
-    each = min(max(_WINDOWS // len(recordings), 2), _WINDOWS_EACH)
+    """Enough windows for each recording's mean spectra."""
+    each = min(max(_MOST_WINDOWS // len(recordings), 2), MOST_WINDOWS_EACH)
     return Windows.cut(recordings, spectra.window, spectra.window // 2, tenths).thinned(each)
 
 
+def group_means(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The mean of each group's rows, with zeros for a group that has none."""
+    flat = rows.flatten(1)
+    sums = flat.new_zeros(count, flat.shape[1]).index_add_(0, groups, flat)
+    return (sums / groups.bincount(minlength=count).clamp_min(1)[:, None]).view(-1, *rows.shape[1:])
+
+
 def rms_distance(rows: Tensor) -> Tensor:
+    """The root mean square distance between two rows."""
     return (2 * rows.var(0).sum()).sqrt().clamp_min(1e-6)
 
 
@@ -121,36 +159,24 @@ def _damped(differences: Tensor, nuisances: Tensor) -> Tensor:
     return differences - differences @ nuisances.T @ nuisances
 
 
-def _principal(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _principal(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The spreads along the main directions and those directions, by the rows' Gram matrix."""
     values, vectors = torch.linalg.eigh((rows @ rows.T).double())
-    directions = vectors[:, -_NUISANCES:].T.float() @ rows
-    spreads = (values[-_NUISANCES:].clamp_min(0) / len(rows)).sqrt().float()
-    return spreads, torch.nn.functional.normalize(directions, dim=1)
+    directions = vectors[:, -count:].T.float() @ rows
+    spreads = (values[-count:].clamp_min(0) / len(rows)).sqrt().float()
+    return spreads, normalize(directions, dim=1)
 
 
-def _moved(means: Tensor, places: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's centre and limit in a condition, judged by the other classes' recordings.
+def _prominence(power: Tensor) -> Tensor:
+    return (DECIBELS * (power / noise_floor(power)).log()).clamp_min(0)
 
-    Were its own to count, a new fault would pull the class along and so vouch for itself.
+
+def _stretches(most: float, bins: int) -> tuple[Tensor, Tensor]:
+    """[factors, bins]: where each bin lands when the axis is stretched, and whether it is inside.
+
+    The factors run from 1 / most to most, in steps that move the last bin by about one.
     """
-    residuals, typical = places - means[classes], is_typical(means, places)
-    # Two classes say little about spacing, and a third would lie as far from both.
-    usual = _USUAL_MISFIT if len(means) > 2 else _MOST_MISFIT
-    centres, misfits = [], []
-    for c, mean in enumerate(means):
-        others = typical & (classes != c)
-        shift = common_shift(residuals[others])
-        centres.append(mean + shift)
-        misfit = (residuals[others] - shift).norm(dim=1).median()
-        misfits.append(misfit if len(classes[others].unique()) > 1 else usual)
-    return torch.stack(centres), _limits(means, torch.tensor(misfits))
-
-
-def _limits(means: Tensor, misfits: Tensor) -> Tensor:
-    """Halfway, on a log scale, from the misfit of known recordings to the classes' spacing.
-
-    A class that lies farther than that from all others has room in proportion.
-    """
-    apart = torch.cdist(means, means).fill_diagonal_(torch.inf).amin(1).clamp_min(1)
-    return _TOLERANCE * misfits.clamp(_LEAST_MISFIT, _MOST_MISFIT).sqrt() * apart
+    steps = round(bins * math.log(most))
+    factors = torch.exp(math.log(most) * torch.linspace(-1, 1, 2 * steps + 1))
+    index = (factors[:, None] * torch.arange(1, bins + 1)).round() - 1
+    return index.clamp(0, bins - 1).long(), (index >= 0) & (index < bins)

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     source_logits: Tensor
     target_logits: Tensor
     guesses: Tensor
-    """The target rows' classes as `Reference.guesses` has them, from no label. −1 for none."""
+    """The pseudo-label of each target row's whole recording, with −1 for none."""
     weight: float
     """DSTLN's λ and μ, which rise from 0 as training goes on."""
 

@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy, one_hot
 
 import dstl_ops
 
+from ..features.constants import Constants
 from . import Method, Step
 
 
@@ -24,8 +25,6 @@ class Orders(Method):
     press the source's shares of the classes on the target.
     """
 
-    LMMD_WEIGHT = 0.1
-
     def forward(self, step: Step) -> Tensor:
         known = step.guesses >= 0
         if not known.any():
@@ -37,4 +36,4 @@ class Orders(Method):
         alignment = dstl_ops.lmmd(
             step.source, target, step.source_labels, probs, detach_bandwidth=False
         )
-        return step.weight * (self.LMMD_WEIGHT * alignment + cross_entropy(logits, guesses))
+        return step.weight * (Constants.lmmd_weight * alignment + cross_entropy(logits, guesses))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..data.windows import Inputs, Windows, batches
-from ..features.prototypes import Reference
+from ..features.prototypes import Prototypes
 from ..features.spectra import Spectra
 from ..settings import Settings
 
@@ -37,8 +37,9 @@ class Network(nn.Module):
         return samples
 
     @classmethod
-    def untrained(cls, source: Inputs, reference: Reference, settings: Settings) -> "Network":
-        return cls(channels=len(reference.live), classes=len(reference.limits))
+    def untrained(cls, source: Inputs, prototypes: Prototypes, settings: Settings) -> "Network":
+        classes, channels, _ = prototypes.envelopes.shape
+        return cls(channels=channels, classes=classes)
 
     def second_stage(self) -> "Network":
         raise NotImplementedError

@@ -7,8 +7,9 @@ from dstl_ops.nn import SAConvLSTM1d
 
 from ..data.windows import Inputs, Windows, batches
 from ..features import statistics
-from ..features.prototypes import Reference
-from ..features.spectra import Spectra, standardise
+from ..features.orders import standardise
+from ..features.prototypes import Prototypes
+from ..features.spectra import Spectra
 from ..settings import Settings
 from .base import WIDTH, Network
 
@@ -110,12 +111,12 @@ class Commda(Network):
         return statistics.extract(samples, in_blocks=False)
 
     @classmethod
-    def untrained(cls, source: Inputs, reference: Reference, settings: Settings) -> "Commda":
+    def untrained(cls, source: Inputs, prototypes: Prototypes, settings: Settings) -> "Commda":
         """Fits the pruning and the scaling, on the source's training windows alone."""
         assert isinstance(source, Tensor)
         presets = {"paper": statistics.PAPER_CHOICE, "all": range(len(statistics.NAMES))}
         kept = list(presets.get(settings.features) or statistics.prune(source))
-        network = cls(source.shape[1], len(reference.limits), kept, bottleneck=False)
+        network = cls(source.shape[1], len(prototypes.centres), kept, bottleneck=False)
         spread, mean = torch.std_mean(source[..., kept].double(), 0, correction=0)
         network.mean.copy_(mean)
         # A feature that never varied has taught nothing, so it must not count later.

@@ -6,7 +6,7 @@ meet every pair.
 """
 
 # An ONNX script is translated and not run, and its operators are not typed for that.
-# mypy: disable-error-code="operator, arg-type, no-any-return"
+# mypy: disable-error-code="operator, arg-type, no-any-return, type-var"
 
 from typing import Any
 
@@ -29,7 +29,8 @@ def _jacobi(
         gap = op.MatMul(partner, own) - own
         sign = op.Sign(2.0 * op.Sign(gap) + side)
         length = op.Abs(gap) + op.Sqrt(gap * gap + coupling * coupling)
-        tangent = sign * coupling / (length + 1e-30)
+        # A maximum, since the exporter's optimiser takes a tiny addend for 0 and drops it.
+        tangent = sign * coupling / op.Max(length, op.CastLike(1e-30, length))
         rotation = (identity + tangent * partner) / op.Sqrt(1.0 + tangent * tangent)
         move = op.MatMul(rotation, reseat)
         matrix = op.MatMul(op.MatMul(op.Transpose(move, perm=[0, 2, 1]), matrix), move)

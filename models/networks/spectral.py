@@ -1,10 +1,11 @@
-"""The default method's network."""
+"""The default method's network for another condition of the same machine."""
 
 import torch
 from torch import Tensor, nn
 
 from ..data.windows import Inputs, Windows
-from ..features.prototypes import Reference
+from ..features.constants import Constants
+from ..features.prototypes import Prototypes
 from ..features.spectra import Spectra
 from ..settings import Settings
 from .base import Network
@@ -20,13 +21,13 @@ class Spectral(Network):
 
     takes_spectra = True
     LEAST_WIDTH = 32
-    SHARPNESS = 20
     origin: Tensor
     spacing: Tensor
 
-    def __init__(self, inputs: int, classes: int) -> None:
+    def __init__(self, inputs: int, classes: int, sharpness: float = Constants.sharpness) -> None:
         width = max(self.LEAST_WIDTH, classes)
-        super().__init__(width, inputs=inputs, classes=classes)
+        super().__init__(width, inputs=inputs, classes=classes, sharpness=sharpness)
+        self.sharpness = sharpness
         self.register_buffer("origin", torch.zeros(inputs))
         self.register_buffer("spacing", torch.ones(()))
         self.projection = nn.Linear(inputs, width, bias=False)
@@ -41,12 +42,12 @@ class Spectral(Network):
 
     @classmethod
     @torch.no_grad()
-    def untrained(cls, source: Inputs, reference: Reference, settings: Settings) -> "Spectral":
-        means = reference.centres[0]
+    def untrained(cls, source: Inputs, prototypes: Prototypes, settings: Settings) -> "Spectral":
+        means = prototypes.centres
         network, basis = cls(means.shape[1], len(means)), torch.linalg.qr(means.T).Q.T
-        network.origin.copy_(reference.origin)
-        network.spacing.copy_(reference.spacing)
-        network.projection.weight[: len(basis)] = reference.scaled(basis) * reference.spacing
+        network.origin.copy_(prototypes.origin)
+        network.spacing.copy_(prototypes.spacing)
+        network.projection.weight[: len(basis)] = prototypes.scaled(basis) * prototypes.spacing
         # −‖z − m‖² is 2 m·z − ‖m‖², less a term that all classes share.
         network.output.weight.zero_()[:, : len(basis)] = 2 * means @ basis.T
         network.output.bias.copy_(-means.square().sum(1))
@@ -57,4 +58,4 @@ class Spectral(Network):
         return embedding
 
     def classify(self, embedding: Tensor, *, drop: bool = False) -> Tensor:
-        return self.SHARPNESS * super().classify(embedding)
+        return self.sharpness * super().classify(embedding)

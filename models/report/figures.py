@@ -17,7 +17,11 @@ from ..networks import Network, infer
 from ..training.scoring import Examples
 
 _SCATTER_WINDOWS = 150
-_BLUE, _ORANGE, _GREY = "#1f66b3", "#d9700f", "#8a8f98"
+_BLUE, _ORANGE, _GREY, _GREEN = "#1f66b3", "#d9700f", "#8a8f98", "#2e8b57"
+FAULT_COLOURS = {"outer": "#c2410c", "inner": "#7c3aed", "ball": "#0e7490"}
+"""Of the cursors, and of classes with these names."""
+_OTHER_COLOURS = (6, 2, 8, 10, 12, 0, 18, 14, 7, 3, 9, 11, 13, 1, 19, 15)
+"""Of matplotlib's tab20: the strong colours and then their pale twins, without the greens."""
 _STYLE: Any = {
     "font.size": 10,
     "svg.fonttype": "none",
@@ -29,11 +33,17 @@ _STYLE: Any = {
 }
 
 
-def palette(count: int) -> list[str]:
-    if count > 20:
-        return [to_hex(matplotlib.colormaps["turbo"](i / (count - 1))) for i in range(count)]
-    # The ten strong colours first, and their pale twins after.
-    return [to_hex(matplotlib.colormaps["tab20"](2 * i % 20 + i // 10)) for i in range(count)]
+def palette(labels: Sequence[str], healthy: str | None) -> dict[str, str]:
+    """Green for the healthy class, and no green for any other."""
+    faults = [label for label in labels if label != healthy]
+    if len(faults) <= len(_OTHER_COLOURS):
+        colours = [to_hex(matplotlib.colormaps["tab20"](i)) for i in _OTHER_COLOURS]
+    else:
+        colours = [
+            to_hex(c) for c in matplotlib.colormaps["plasma"](np.linspace(0, 1, len(faults)))
+        ]
+    by_label = dict(zip(faults, colours, strict=False)) | FAULT_COLOURS
+    return {label: _GREEN if label == healthy else by_label[label] for label in labels}
 
 
 def _svg(figure: Figure) -> str:

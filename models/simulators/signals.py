@@ -6,35 +6,34 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
+from ..data.manifest import Geometry
+
 Signal = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Bearing:
-    """A rolling bearing with a fixed outer race. Its orders are in events per shaft revolution."""
+    """A rolling bearing with a fixed outer race."""
 
-    rollers: int
-    roller_diameter: float
-    pitch_diameter: float
-    contact_degrees: float = 0.0
+    geometry: Geometry
 
-    @property
-    def _ratio(self) -> float:
-        cosine = float(np.cos(np.radians(self.contact_degrees)))
-        return self.roller_diameter / self.pitch_diameter * cosine
+    @classmethod
+    def sized(
+        cls, rollers: int, roller_diameter: float, pitch_diameter: float, contact_degrees: float = 0
+    ) -> "Bearing":
+        ratio = roller_diameter / pitch_diameter * float(np.cos(np.radians(contact_degrees)))
+        cage, spin = (1 - ratio) / 2, pitch_diameter / roller_diameter * (1 - ratio**2) / 2
+        return cls(Geometry(rollers * cage, rollers * (1 - cage), spin))
 
     @property
     def cage(self) -> float:
-        return (1 - self._ratio) / 2
+        return self.geometry.bpfo / (self.geometry.bpfo + self.geometry.bpfi)
 
     def order(self, fault: str) -> float:
-        return {
-            "outer": self.rollers * self.cage,
-            "inner": self.rollers * (1 - self.cage),
-            # A damaged roller strikes both races in each of its own turns.
-            "roller": self.pitch_diameter / self.roller_diameter * (1 - self._ratio**2),
-            "cage": self.cage,
-        }[fault]
+        """A fault's strikes in each revolution of the shaft."""
+        bpfo, bpfi, bsf = self.geometry
+        # A damaged roller strikes both races in each of its own turns.
+        return {"outer": bpfo, "inner": bpfi, "roller": 2 * (bsf or 0), "cage": self.cage}[fault]
 
     def impacts(self, fault: str, turns: Signal, random: np.random.Generator) -> Signal:
         """A fault's strikes, strongest where the damage passes through the load zone."""
@@ -47,7 +46,7 @@ class Bearing:
 
 
 def pulses(cycles: Signal, random: np.random.Generator, slip: float = 0.0) -> Signal:
-    """A pulse of about 1 in each cycle. Slip lets the period wander by that share."""
+    """A pulse of about 1 in each cycle. Slip lets the period wander by that fraction."""
     count = int(cycles[-1]) + 2
     moments = np.cumsum(1 + slip * random.standard_normal(count)) - random.random()
     samples = np.searchsorted(cycles, moments[moments < cycles[-1]])

@@ -30,9 +30,9 @@ FAULTS = (
     *(("axle box", fault) for fault in ("inner", "outer", "roller", "cage")),
 )
 _BEARINGS = {
-    "motor": Bearing(9, 7.94, 39.04),
-    "gearbox": Bearing(13, 9.0, 44.0, 11),
-    "axle box": Bearing(20, 13.0, 93.0, 15),
+    "motor": Bearing.sized(9, 7.94, 39.04),
+    "gearbox": Bearing.sized(13, 9.0, 44.0, 11),
+    "axle box": Bearing.sized(20, 13.0, 93.0, 15),
 }
 # Each triaxial sensor: its first channel from 0, its place along the drive, and its mode in Hz.
 _SENSORS = (
@@ -75,11 +75,11 @@ def record(label: str, condition: str, seconds: float, random: np.random.Generat
         response = ring(excitation, pitch * mode * stiffness / PHM_RATE, 0.02)
         response *= np.exp(-abs(place - _PLACES[part]))
         shared = unbalance * np.exp(-place / 2) + mesh * np.exp(-abs(place - _PLACES["gear"]))
-        for axis, share in enumerate(axes):
+        for axis, direction in enumerate(axes):
             # Lateral load presses the axial direction, the third, harder than the radial ones.
             gain = 1 + (0.03 if axis == 2 else 0.01) * (lateral + 10)
             rough = ring(random.standard_normal(len(turns)), mode * stiffness / PHM_RATE, 0.05)
-            channels[first + axis] += gain * (share * response + shared + 0.03 * speed * rough)
+            channels[first + axis] += gain * (direction * response + shared + 0.03 * speed * rough)
     channels[_CURRENTS] += _currents(fault, turns, lateral)
     return channels
 

@@ -12,7 +12,7 @@ from .signals import Bearing, Signal, harmonics, ring
 
 RATE = 51_200
 SECONDS = 5.0
-BEARING = Bearing(rollers=17, roller_diameter=26.5, pitch_diameter=185, contact_degrees=10)
+BEARING = Bearing.sized(rollers=17, roller_diameter=26.5, pitch_diameter=185, contact_degrees=10)
 CLASSES = ("normal", "outer", "inner", "roller")
 TOP_RPM = 2100
 # The paper's Table 3. No speed stands for the run-up and run-down.
@@ -29,7 +29,11 @@ _PATHS = {"outer": (1.0, 0.6, 0.2), "inner": (0.5, 1.3, 0.6), "roller": (0.4, 0.
 
 
 def record(
-    label: str, condition: str, seconds: float, random: np.random.Generator
+    label: str,
+    condition: str,
+    seconds: float,
+    random: np.random.Generator,
+    bearing: Bearing = BEARING,
 ) -> tuple[Signal, Signal]:
     """The acceleration and the shaft speed in rpm."""
     steady, load_kind = CONDITIONS[condition]
@@ -52,7 +56,7 @@ def record(
     roughness = 0.025 * speed**2 * random.standard_normal(len(time))
     strikes = np.zeros_like(time)
     if label != "normal":
-        strikes = 1.5 * speed * (1 + 0.4 * load) * BEARING.impacts(label, turns, random)
+        strikes = 1.5 * speed * (1 + 0.4 * load) * bearing.impacts(label, turns, random)
     for mode, path in zip(modes, _PATHS.get(label, (0, 0, 0)), strict=True):
         signal += ring(path * strikes + roughness, mode, 0.04)
     return signal, rpm
@@ -60,14 +64,23 @@ def record(
 
 def plan(folder: Path) -> list[Entry]:
     return [
-        Entry((folder / f"{label}_{name}.mat",), label, name, RATE, ("vibration",), rpm or "rpm")
+        Entry(
+            (folder / f"{label}_{name}.mat",),
+            label,
+            name,
+            RATE,
+            ("vibration",),
+            rpm or "rpm",
+            geometry=BEARING.geometry,
+        )
         for name, (rpm, _) in CONDITIONS.items()
         for label in CLASSES
     ]
 
 
 def write(entry: Entry, seconds: float, random: np.random.Generator) -> None:
-    vibration, rpm = record(str(entry.label), entry.condition, seconds, random)
+    bearing = Bearing(entry.geometry) if entry.geometry else BEARING
+    vibration, rpm = record(str(entry.label), entry.condition, seconds, random, bearing)
     variables = {"vibration": vibration} | ({"rpm": rpm} if entry.rpm == "rpm" else {})
     content = io.BytesIO()
     savemat(content, {k: v.astype(np.float32) for k, v in variables.items()}, oned_as="column")

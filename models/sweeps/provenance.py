@@ -10,10 +10,11 @@ import torch
 
 from ..data.task import Selection, Task
 from ..data.windows import Windows, trained_tenths
+from ..diagnosis import tensor_file
 from ..diagnosis.diagnoses import RECORDINGS_FILE
-from ..diagnosis.model import Model
-from ..features.matching import class_means
-from ..features.prototypes import sample_windows
+from ..diagnosis.model import FILE_NAME, Model
+from ..diagnosis.same_machine import SameMachine
+from ..features.prototypes import group_means, sample_windows
 from ..settings import Settings
 
 CHECKSUM_FILE = "recordings.sha256"
@@ -58,22 +59,24 @@ def reproduces(run: Path, task: Task, settings: Settings) -> bool:
     Its files' times cannot tell, since copying changes them. But its model holds the mean spectra
     of the source's classes, and its table the probabilities and distances of the target.
     """
-    model = Model.load(run)
-    reference, source = model.reference, task.source
-    windows = sample_windows(source, reference.spectra, trained_tenths(settings))
-    places = reference.place(reference.spectra.of(windows))
-    means = class_means(places, windows.labels(task.classes), len(task.classes))
-    if not torch.allclose(means, reference.centres[0], atol=_TOLERANCE):
+    model, (tensors, saved) = Model.load(run), tensor_file.read(run / FILE_NAME)
+    if saved["format_version"] != 1 or not isinstance(model.checks, SameMachine):
         return False
+    prototypes = model.checks.prototypes
+    windows = sample_windows(task.source, prototypes.spectra, trained_tenths(settings))
+    positions = prototypes.embed(prototypes.spectra.of(windows))
+    means = group_means(positions, windows.labels(task.classes), len(task.classes))
+    if not torch.allclose(means, prototypes.centres, atol=_TOLERANCE):
+        return False
+    # That version measured a distance from the class in the nearest condition, over a limit.
+    centres, limits = tensors["reference/centres"], tensors["reference/limits"]
     with (run / RECORDINGS_FILE).open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     for recording, row in zip(task.target, rows, strict=True):
         mean = model.probabilities(Windows.cut([recording], model.window, model.window)).mean(0)
-        best, place = (
-            mean.argmax(),
-            reference.locate(sample_windows([recording], reference.spectra)),
-        )
-        distance = reference.distances(place)[0, best] / reference.limits[best]
+        features = prototypes.spectra.of(sample_windows([recording], prototypes.spectra))
+        best, position = mean.argmax(), prototypes.embed(features).mean(0)
+        distance = (position - centres[:, best]).norm(dim=1).min() / limits[best]
         now = [*mean.tolist(), distance.item()]
         then = [float(row[f"p_{name}"]) for name in model.classes] + [float(row["distance"])]
         if max(abs(a - b) for a, b in zip(now, then, strict=True)) > _TOLERANCE:

@@ -16,7 +16,6 @@ from tqdm import tqdm
 
 from ..data.windows import Inputs, evenly
 from ..errors import InputError, TrainingError
-from ..features.prototypes import Reference
 from ..methods import Step, create_method
 from ..networks import NETWORKS, Network, infer
 from ..settings import Settings
@@ -36,7 +35,8 @@ class TrainingData:
     source_labels: Tensor
     target: Inputs
     guesses: Tensor
-    reference: Reference
+    """The target's pseudo-labels, with −1 for none."""
+    untrained: Callable[[], Network]
 
 
 class Batch(NamedTuple):
@@ -131,7 +131,7 @@ def fit(
         if kind.two_stage and adapts and source_only:
             network = source_only.network.second_stage()
         else:
-            network = kind.untrained(data.source, data.reference, settings)
+            network = data.untrained()
         history = _loop(Trainer(network, settings), data, settings, observe, progress)
     _check_for_collapse(network, data, history)
     return Fitted(network.eval(), history)

@@ -10,24 +10,23 @@ import torch
 
 from ..data.recordings import Recording
 from ..data.task import Task
-from ..diagnosis.diagnoses import (
-    Diagnosis,
-    diagnose,
-    diagnosis_files,
-)
-from ..diagnosis.model import FILE_NAME, FORMAT_VERSION, Model
-from ..diagnosis.trust import reliability
+from ..diagnosis.diagnoses import Diagnosis, diagnose, diagnosis_files, evidence_of, reliability
+from ..diagnosis.healthy import Baseline, healthy_label
+from ..diagnosis.model import FILE_NAME, Model
+from ..diagnosis.other_machine import OtherMachine
+from ..diagnosis.same_machine import SameMachine
 from ..errors import listing
+from ..features.fault_lines import Evidence
 from ..features.spectra import Spectra
 from ..files import json_bytes
 from ..networks import NETWORKS, Network
-from ..settings import Settings
+from ..settings import Settings, flag
 from .loop import find_device, fit
-from .scoring import Examples, count_recordings, healthy_label
-from .study import Study
+from .preparation import prepare
+from .scoring import Examples, count_recordings
 
 METRICS_FILE = "metrics.json"
-_FEW_TURNS = 4
+METRICS_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -36,52 +35,62 @@ class Run:
     metrics: dict[str, Any]
     recordings: list[Recording]
     """The target's."""
+    evidence: list[Evidence | None]
     diagnoses: list[Diagnosis]
     source_only: Network | None
     source_test: Examples
     target_test: Examples
 
     def files(self) -> dict[str, bytes]:
-        """The run's folder. metrics.json is last, so that it marks a finished run."""
-        files = {FILE_NAME: self.model.to_bytes()}
-        files |= diagnosis_files(self.model, self.diagnoses)
+        """The run's folder, less the report. metrics.json is last, and marks a finished run."""
+        files = {FILE_NAME: self.model.to_bytes()} | diagnosis_files(self.model, self.diagnoses)
         return files | {METRICS_FILE: json_bytes(self.metrics)}
 
 
 def execute(task: Task, settings: Settings, *, baseline: bool, progress: bool) -> Run:
     started = time.perf_counter()
     healthy = healthy_label(task.classes, settings.healthy)
-    study = Study.of(task, settings)
-    data, observe = study.training_data(), study.observer()
+    study = prepare(task, settings, healthy)
+    data, observe, checks = study.data, study.observe, study.checks
     plain = None
     if baseline and settings.adapts:
         plain = fit(data, replace(settings, method="source-only"), observe, progress=progress)
     fitted = fit(data, settings, observe, progress=progress, source_only=plain)
 
-    first, window = task.source[0], study.window
+    spectra = checks.prototypes.spectra if isinstance(checks, SameMachine) else None
+    if isinstance(checks, OtherMachine) and checks.healthy is not None:
+        healthy = task.classes[checks.healthy]
     model = Model(
-        fitted.network, study.reference, task.classes, first.channels, window, first.sample_rate
+        fitted.network,
+        checks,
+        task.classes,
+        (task.source if spectra else task.target)[0].channels,
+        study.window,
+        study.sample_rate,
+        healthy,
+        Baseline.of(task.source, healthy),
     )
-    diagnoses = [diagnose(model, recording) for recording in task.target]
-    votes = [torch.tensor([task.classes.index(w.prediction) for w in d.windows]) for d in diagnoses]
+    evidence = [evidence_of(model, recording) for recording in task.target]
+    diagnoses = [diagnose(model, *pair) for pair in zip(task.target, evidence, strict=True)]
     sources, targets = task.selection.conditions()
     metrics = {
-        "format_version": FORMAT_VERSION,
+        "format_version": METRICS_VERSION,
         "method": settings.method,
         "source": sources,
         "target": targets,
+        "machine": "same" if spectra else "other",
         "classes": task.classes,
         "labels": task.labels,
         "healthy": healthy,
-        "estimated_reliability": reliability(study.reference, study.places, study.matched, votes),
+        "estimated_reliability": reliability(diagnoses),
         "target_recordings": count_recordings(diagnoses, healthy),
         **study.sizes(),
         **study.scores(fitted),
         "source_only": study.scores(plain) if plain else None,
         "settings": asdict(settings),
-        "window": window,
-        "stride": settings.stride_for(window),
-        "spectra": asdict(study.reference.spectra),
+        "window": study.window,
+        "stride": spectra and settings.stride_for(study.window),
+        "spectra": spectra and spectra.sizes(),
         "network": fitted.network.options,
         "sample_rate": model.sample_rate,
         "channels": model.channels,
@@ -90,36 +99,57 @@ def execute(task: Task, settings: Settings, *, baseline: bool, progress: bool) -
         "versions": {name: version(name) for name in ("dstl_ops", "torch")},
         "seconds": round(time.perf_counter() - started, 1),
     }
-    metrics["warnings"] = list(_warnings(task, settings, model.reference.spectra, metrics))
-    tests = study.examples[study.source.test], study.examples[study.target.test]
-    return Run(model, metrics, task.target, diagnoses, plain.network if plain else None, *tests)
+    warnings = list(
+        _same_machine_warnings(task, settings, spectra, metrics["source_test_accuracy"])
+        if spectra
+        else _other_machine_warnings(settings)
+    )
+    if task.unseen_labels:
+        warnings.append(
+            f"The source has no {listing(task.unseen_labels)}, so those recordings of the target "
+            "can only be misdiagnosed."
+        )
+    metrics["warnings"] = warnings
+    source_only = plain.network if plain else None
+    tests = study.source.test, study.target.test
+    return Run(model, metrics, task.target, evidence, diagnoses, source_only, *tests)
 
 
-def _warnings(
-    task: Task, settings: Settings, spectra: Spectra, metrics: dict[str, Any]
+def _other_machine_warnings(settings: Settings) -> Iterator[str]:
+    names = "window", "stride", "sample_rate", "protocol"
+    if unused := [flag(n) for n in names if getattr(settings, n) != getattr(Settings, n)]:
+        yield (
+            f"{listing(unused)} had no effect: on another machine each recording is read at its "
+            "own rate, in windows that follow its speed, and split by time."
+        )
+
+
+def _same_machine_warnings(
+    task: Task, settings: Settings, spectra: Spectra, accuracy: Any
 ) -> Iterator[str]:
-    if (accuracy := metrics["source_test_accuracy"]) < 0.9:
+    recordings = task.source + task.target
+    if accuracy < 0.9:
         yield (
             f"The model gets only {accuracy:.0%} of held-out source windows right, so do not rely "
             "on its diagnosis. More --steps or a longer --window may help."
-        )
-    if task.unseen_labels:
-        yield (
-            f"The source has no {listing(task.unseen_labels)}, so those recordings of the target "
-            "can only be misdiagnosed."
         )
     if settings.protocol != "time":
         yield (
             f"Under --protocol {settings.protocol}, training sees the signal that is later scored, "
             "which inflates accuracy."
         )
+    if resampled := [r for r in recordings if r.original]:
+        names = listing((r.name for r in resampled), 3)
+        yield f"The model runs at {resampled[0].sample_rate:g} Hz, so {names} had to be resampled."
     if not NETWORKS[settings.network].takes_spectra:
         return
-    recordings = task.source + task.target
     if not spectra.tracked and any(recording.rpm is not None for recording in recordings):
         lacking = listing((r.name for r in recordings if not r.revolution), 3)
         yield f"The shaft's speed is not used, for want of an rpm or a sample_rate in {lacking}."
-    if spectra.turns < _FEW_TURNS:
+    without = [r.name for r in recordings if not r.entry.geometry]
+    if 0 < len(without) < len(recordings):
+        yield f"The bearings' geometry is not used, for want of it in {listing(without, 3)}."
+    if spectra.turns < spectra.constants.segment_turns / 2:
         shortest = min(recordings, key=lambda recording: recording.samples)
         yield (
             f"A window holds only {spectra.turns:.1f} revolutions, which blurs the fault lines. "

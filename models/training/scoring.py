@@ -1,6 +1,5 @@
 """Scoring a network against labels. This is the only use of the target's labels."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +7,7 @@ from torch import Tensor
 
 from ..data.windows import Inputs, Windows, evenly
 from ..diagnosis.diagnoses import Diagnosis
-from ..errors import InputError, listing
 from ..networks import Network, infer
-
-_HEALTHY = re.compile(r"normal|healthy?|good|ok|baseline|no|nc?|h|type0", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,13 +42,6 @@ def accuracy_of(confusion: Tensor | None) -> float | None:
     return None if confusion is None else int(confusion.diagonal().sum()) / int(confusion.sum())
 
 
-def healthy_label(classes: Sequence[str], named: str | None) -> str | None:
-    if named is not None and named not in classes:
-        raise InputError(f"--healthy {named!r} is none of the source's labels: {listing(classes)}")
-    found = [named] if named else [name for name in classes if _HEALTHY.fullmatch(name)]
-    return found[0] if len(found) == 1 else None
-
-
 def count_recordings(diagnoses: Sequence[Diagnosis], healthy: str | None) -> dict[str, int]:
     """Errors by recording. Accuracy alone flatters "always healthy" on a real target."""
     known = [d for d in diagnoses if d.label]
@@ -61,6 +50,8 @@ def count_recordings(diagnoses: Sequence[Diagnosis], healthy: str | None) -> dic
         "uncertain": sum(d.uncertain is not None for d in diagnoses),
         "labelled": len(known),
         "right": sum(d.prediction == d.label for d in known),
+        "right_and_sure": sum(d.verdict == d.label and not d.uncertain for d in known),
+        "wrong_and_sure": sum(d.verdict != d.label and not d.uncertain for d in known),
     }
     if healthy is None or not known:
         return counts

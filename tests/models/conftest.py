@@ -48,3 +48,21 @@ def rewritten(tmp_path):
         return tmp_path / "rewritten.csv"
 
     return rewrite
+
+
+@pytest.fixture(scope="session")
+def two_machines(tmp_path_factory):
+    """The wheelset bearing at 2100 rpm as condition 11, and a 6205 at 1800 rpm as condition 8."""
+    folder, entries = tmp_path_factory.mktemp("machines"), []
+    for condition, bearing in ("11", {}), ("8", {"bpfo": 3.585, "bpfi": 5.415, "bsf": 2.357}):
+        options = {"out": folder / condition, "conditions": condition, "seconds": 1.5}
+        entries += read_manifest(dstl_models.simulate("wheelset", **options, **bearing))
+    write_manifest(folder / "manifest.csv", entries)
+    return folder / "manifest.csv"
+
+
+@pytest.fixture(scope="session")
+def carried_over(two_machines, tmp_path_factory):
+    """The folder and the result of a run with every default, from one bearing to the other."""
+    out = tmp_path_factory.mktemp("carried")
+    return out, dstl_models.train(two_machines, source="11", target="8", out=out, baseline=False)

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
+import numpy as np
 from dstl_models.data.manifest import Entry, read_manifest
 from dstl_models.data.recordings import load
 from dstl_models.data.task import Selection, Task
+from dstl_models.diagnosis.diagnoses import diagnose, evidence_of
 from dstl_models.settings import Settings
 from dstl_models.training.run import execute
 
@@ -26,3 +30,11 @@ def recording_of(manifest, label, condition):
 def same_weights(first, second):
     a, b = (run.model.network.state_dict() for run in (first, second))
     return all(a[name].equal(b[name]) for name in a)
+
+
+def diagnosis_of(model, recording, **changes):
+    """The diagnosis of a recording in memory, with some of its fields replaced."""
+    if "signal" in changes:
+        changes["signal"] = np.atleast_2d(changes["signal"]).astype("f")
+    recording = replace(recording, **changes)
+    return diagnose(model, recording, evidence_of(model, recording))

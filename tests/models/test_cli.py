@@ -27,6 +27,7 @@ def test_from_simulation_to_prediction(tmp_path, monkeypatch, capsys):
         "shift m.csv": "nearest first",
         "train m.csv --source 1 --target 4 --out run --steps 9": "False alarms: 0 of 1",
         "predict run d/outer_4.mat --sample-rate 51200 --windows": "first sample",
+        "inspect d/manifest.csv --condition 4": "outer dB",
         "sweep m.csv --out sweep --steps 2 --runs 1 --workers 0": "| orders ",
     }.items():
         assert main(command.split()) == 0

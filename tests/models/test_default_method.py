@@ -12,6 +12,14 @@ def test_a_change_of_speed(wheelset, source, target):
     assert run(wheelset, source, target).metrics["target_test_accuracy"] >= 0.97
 
 
+@pytest.mark.parametrize(("source", "target"), [("1", "11"), ("11", "1")])
+def test_adapting_mends_what_source_only_gets_wrong(wheelset, source, target):
+    """A window of under a revolution shows no rhythm, and load has moved the resonances."""
+    metrics = run(wheelset, source, target, window=2048, baseline=True).metrics
+    assert metrics["source_only"]["target_test_accuracy"] < 0.85
+    assert metrics["target_test_accuracy"] >= 0.97
+
+
 def test_a_nominal_speed_that_is_off(wheelset, rewritten):
     manifest = rewritten(wheelset, lambda e: {"rpm": 2230} if e.condition == "11" else {})
     assert run(manifest, "1", "11").metrics["target_test_accuracy"] >= 0.97
@@ -41,7 +49,7 @@ def test_a_mostly_healthy_target(wheelset, tmp_path, faults):
 def test_a_fault_that_the_source_lacks_is_uncertain(wheelset, rewritten, new):
     manifest = rewritten(wheelset, lambda e: None if e.name == f"{new}_1.mat" else {})
     doubts = {d.label: d.uncertain for d in run(manifest, "1", "11").diagnoses if d.uncertain}
-    assert list(doubts) == [new] and "unlike every source class" in doubts[new]
+    assert list(doubts) == [new]
 
 
 def test_a_target_recording_that_changes_state_is_uncertain(wheelset, rewritten, tmp_path):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 seeds = st.integers(0, 10**6)
+MARGIN = 1.2
 
 
 def directions(seed, *counts):
@@ -13,27 +14,28 @@ def directions(seed, *counts):
 
 
 @given(seeds, st.lists(st.integers(0, 5), min_size=1, max_size=20))
-def test_any_share_of_the_classes_is_found(seed, classes):
+def test_any_mix_of_the_classes_is_found(seed, classes):
     means, shift, own = directions(seed, 6, 1, len(classes))
-    assert match(means, means[classes] + 0.8 * shift + 0.4 * own).tolist() == classes
+    assert match(means, means[classes] + 0.8 * shift + 0.4 * own, MARGIN).tolist() == classes
 
 
 @given(seeds)
-def test_a_shift_towards_one_class_is_undone(seed):
-    (means,) = directions(seed, 4)
-    moved = means + 0.8 * (means[0] - means[1])
-    assert torch.cdist(moved, means).argmin(1)[1] == 0
-    assert match(means, moved).tolist() == [0, 1, 2, 3]
+def test_a_recording_between_classes_takes_the_one_that_a_full_set_lacks(seed):
+    means, shift = directions(seed, 4, 1)
+    moved = means + 0.5 * shift
+    moved[1] = means[1].lerp(means[0], 0.52)
+    assert match(means, moved, MARGIN).tolist() == [0, 1, 2, 3]
+    assert match(means, moved[1:], MARGIN).tolist() == [0, 2, 3]
 
 
 @given(seeds, st.integers(0, 1))
 def test_healthy_machines_that_differ_stay_healthy(seed, faults):
     means, own = directions(seed, 4, 9 + faults)
     classes = [0] * 9 + [2] * faults
-    assert match(means, means[classes] + 1.2 * own).tolist() == classes
+    assert match(means, means[classes] + 1.2 * own, MARGIN).tolist() == classes
 
 
-def test_a_dead_sensor_does_not_sway_the_others():
-    (means,) = directions(0, 4)
-    dead = 100 * (means[0] - means[1])
-    assert match(means, torch.cat([means, dead[None]]))[:4].tolist() == [0, 1, 2, 3]
+@given(seeds, st.integers(1, 12))
+def test_no_neighbour_moves_a_recording_from_a_class_that_is_clearly_nearest(seed, count):
+    means, others = directions(seed, 4, count)
+    assert match(means, torch.cat([means[:3] + 0.1 * others[0], others]), MARGIN)[0] == 0

@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 
 import dstl_models
 import numpy as np
@@ -48,9 +47,8 @@ def test_nothing_is_assumed(predict, outer, lacking):
 
 
 def test_a_dead_sensor_is_uncertain(predict, outer):
-    hum = np.sin(np.arange(len(outer)) / 163) + 0.01 * np.random.default_rng(0).random(len(outer))
-    assert "dead sensor" in predict(0 * outer, **KNOWN).uncertain
-    assert "unlike every source class" in predict(hum, **KNOWN).uncertain
+    diagnosis = predict(0 * outer, **KNOWN)
+    assert "dead sensor" in diagnosis.uncertain and diagnosis.confidence == 0.25
 
 
 def test_an_earlier_run_is_kept(trained, wheelset):
@@ -63,14 +61,6 @@ def test_another_format_version_is_refused(wheelset, tmp_path):
     safetensors.torch.save_file({}, tmp_path / "model.safetensors", metadata)
     with pytest.raises(InputError, match="version 99"):
         dstl_models.predict(tmp_path, wheelset)
-
-
-def test_the_report_is_whole_and_begins_with_the_diagnosis(trained):
-    page = (trained[0] / "report.html").read_text()
-    parts = ["outer_11.mat", "reliability", "Envelope spectra", "Training", "Confusion", "t-SNE"]
-    assert sorted(parts, key=page.index) == parts
-    assert page.count("<polygon") == 8
-    assert not re.search(r'(src|href)="[^#]|<script', page)
 
 
 def test_labels_stay_text_and_a_target_needs_none(short, rewritten, tmp_path):

@@ -1,0 +1,12 @@
+"""find bearing faults from speed and geometry, without labels or training"""
+
+from . import SEVERAL, Parser, add_columns, add_output
+from .predict import show_diagnoses
+
+
+def define(parser: Parser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a manifest, or recordings")
+    add_columns(parser)
+    parser.add_argument("--condition", help="only these of a manifest", **SEVERAL)
+    add_output(parser, "folder for the tables and report (default: runs/inspect)", required=False)
+    parser.set_defaults(out="runs/inspect", show=show_diagnoses)

@@ -1,0 +1,223 @@
+"""Checking a diagnosis against the fault lines, for a machine that the source does not have.
+
+Lines prove a fault. Their absence proves little, since many faults show none: without the machine's
+own healthy spectra, a bearing passes as healthy only if nothing at all strikes in it, or if it is
+far quieter than the damaged bearings of the same machine.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.recordings import Recording
+from ..errors import listing
+from ..features.constants import Constants
+from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence
+from .screening import SAMPLE_DEFECTS, Screening, sample_defects, statistics
+from .trust import Judgement, evenly_over
+
+NO_LINES = -1
+_BALL = re.compile(r"ball|roll", re.IGNORECASE)
+_MESSAGES = {
+    "too slow": "it holds too few revolutions to resolve the fault lines",
+    "no fault lines": "no fault's lines are clear, which does not prove it healthy",
+    "faint lines": "its lines are faint, and the source shows such without this fault",
+    "other class": "its lines are those of {fault}, which this class does not have",
+    "between classes": "its lines are those of {fault}, as are those of {classes}",
+    "two faults": "its lines fit {fault} and {second} about equally",
+    "new line": "it has strong lines at multiples of order {order:.2f} that this class lacks",
+}
+
+
+class Measurement(NamedTuple):
+    condition: str
+    races: tuple[float, ...]
+    level: float
+    evidence: float
+    """For its strongest fault."""
+
+
+class Machine(NamedTuple):
+    """The levels in one condition of the target, as RMS over the square of the speed."""
+
+    condition: str
+    races: Sequence[float]
+    """bpfo and bpfi"""
+    faulty: float | None
+    """The lowest among the recordings with strong fault lines."""
+    usual: float | None
+    """The median among those without lines."""
+
+
+@dataclass(frozen=True)
+class OtherMachine:
+    constants: Constants
+    signatures: Sequence[int]
+    """For each class, the one of `FAULTS` whose lines it shows, or `NO_LINES`."""
+    healthy: int | None
+    sure: float
+    """The dB of evidence that held-out source recordings seldom reach for a fault they lack."""
+    without_lines: Sequence[float]
+    """For each class, how many held-out recordings showed no lines."""
+    machines: Sequence[Machine] = ()
+
+    @classmethod
+    def of(
+        cls,
+        constants: Constants,
+        training: Tensor,
+        held_out: Tensor,
+        labels: Tensor,
+        classes: Sequence[str],
+        healthy: str | None,
+    ) -> "OtherMachine":
+        """From the mean evidence in two parts of each source recording, as [recordings, 3]."""
+        shown, signatures = shown_fault(training, constants.clear_fault), []
+        for c, name in enumerate(classes):
+            counts = (shown[labels == c, None] == torch.arange(len(FAULTS))).sum(0)
+            if name == healthy:
+                signatures.append(NO_LINES)
+            elif _BALL.search(name):
+                # A rolling element's damage seldom shows its lines, so the source may not tell.
+                signatures.append(FAULTS.index("ball"))
+            else:
+                is_usual = 2 * counts.max() >= (labels == c).sum()
+                signatures.append(int(counts.argmax()) if is_usual else NO_LINES)
+        index = None if healthy is None else classes.index(healthy)
+        if index is None and signatures.count(NO_LINES) == 1:
+            index = signatures.index(NO_LINES)
+        height, fault = held_out.max(1)
+        misleading = height * (fault != torch.tensor(signatures)[labels])
+        sure = misleading.quantile(1 - constants.false_naming, interpolation="higher")
+        # The upper limit keeps one mislabelled recording from casting doubt on every fault.
+        sure = sure.clamp(constants.clear_fault, constants.strong_line)
+        silent = labels[height <= constants.clear_fault].bincount(minlength=len(classes))
+        return cls(constants, signatures, index, float(sure), silent.tolist())
+
+    @property
+    def clear(self) -> float:
+        return self.constants.clear_fault
+
+    def with_levels(self, measurements: Iterable[Measurement | None]) -> "OtherMachine":
+        """With the levels of the target's recordings, as `measure` gives them."""
+        groups = defaultdict(list)
+        for condition, races, level, height in filter(None, measurements):
+            groups[condition, races].append((level, height))
+        machines = []
+        for key, rows in groups.items():
+            faulty = [level for level, height in rows if height > self.constants.strong_line]
+            silent = [level for level, height in rows if height <= self.clear]
+            usual = median(silent) if silent else None
+            machines.append(Machine(*key, min(faulty, default=None), usual))
+        return replace(self, machines=machines)
+
+    def classes_showing(self, faults: Tensor) -> Tensor:
+        """[rows, classes]: the classes that have the lines which this evidence shows."""
+        return shown_fault(faults, self.clear)[:, None] == torch.tensor(self.signatures)
+
+    def judge(
+        self, recording: Recording, evidence: Evidence, predicted: int, classes: Sequence[str]
+    ) -> Judgement:
+        assert recording.revolution
+        mean = mean_evidence(evidence)
+        candidates = self.classes_showing(mean.faults)[0]
+        if reasons := list(Screening.of(recording, self.constants).reasons()):
+            return Judgement(reasons, evenly_over(torch.zeros_like(candidates)))
+
+        level, constants = _level(recording), self.constants
+        alike = [m for m in self.machines if tuple(m.races) == _races(recording)]
+        own = [m for m in alike if m.condition and m.condition == recording.entry.condition]
+        is_quiet = any(m.faulty and level * constants.quiet_factor < m.faulty for m in own)
+        turns = torch.tensor([recording.samples / recording.revolution])
+        doubts = self._doubts(mean, turns, torch.tensor([predicted]), torch.tensor([is_quiet]))
+        first, second = (FAULT_NAMES[i] for i in mean.faults[0].topk(2).indices)
+        names = listing((name for name, c in zip(classes, candidates, strict=True) if c), 5)
+        words = {"fault": first, "second": second, "classes": names}
+        reasons = [
+            _MESSAGES[name].format(**words, order=float(mean.stray_order))
+            for name in doubts
+            if doubts[name]
+        ]
+        if mean.faults.max() > self.clear:
+            return Judgement(reasons, evenly_over(candidates))
+
+        if len(evidence.faults) > 1 and evidence.faults.max() > self.clear:
+            fault = FAULT_NAMES[int(evidence.faults.amax(0).argmax())]
+            reasons.append(f"its windows disagree: some show the lines of {fault}")
+        usual = [m.usual for m in own or alike if m.usual]
+        if usual and level > constants.level_factor * max(usual):
+            reasons.append("it is far louder than the target's other bearings without lines")
+        # One more recording of each class keeps a small source from ruling a class out.
+        counts = torch.tensor(self.without_lines) + 1
+        return Judgement(reasons, counts / counts.sum() if reasons else evenly_over(candidates))
+
+    def window_doubts(
+        self, samples: Tensor, speeds: Tensor, evidence: Evidence, predicted: Tensor
+    ) -> dict[str, Tensor]:
+        """The checks that single windows allow, in operators that ONNX has."""
+        defects = sample_defects(samples, self.constants).any(-1)
+        turns = speeds.mean(1) * samples.shape[-1]
+        doubts = self._doubts(evidence, turns, predicted, torch.tensor([False]))
+        return dict(zip(SAMPLE_DEFECTS, defects.unbind(1), strict=True)) | doubts
+
+    def _doubts(
+        self, evidence: Evidence, turns: Tensor, predicted: Tensor, is_quiet: Tensor
+    ) -> dict[str, Tensor]:
+        constants, candidates = self.constants, self.classes_showing(evidence.faults)
+        is_own = predicted[:, None] == torch.arange(len(self.signatures))
+        fits, shared = (candidates & is_own).any(1), (candidates & ~is_own).any(1)
+        first, second = evidence.faults.topk(2).values.unbind(1)
+        has_lines = first > self.clear
+        # Noise or hum from a loose cable has no strikes either, so the shaft must be seen to turn.
+        is_smooth = evidence.impulsiveness.amax(1) < constants.impulsive_sigmas
+        is_healthy = (is_smooth | is_quiet) & (evidence.shaft > constants.strong_line)
+        is_healthy = is_healthy & fits & ~shared & torch.tensor(self.healthy is not None)
+        return {
+            "too slow": turns < constants.segment_turns,
+            "no fault lines": ~has_lines & ~is_healthy,
+            "faint lines": has_lines & (first <= self.sure),
+            "other class": has_lines & ~fits,
+            "between classes": has_lines & fits & shared,
+            "two faults": has_lines & (first - second < constants.clear_fault / 2),
+            "new line": evidence.stray > constants.strong_line,
+        }
+
+
+def measure(recording: Recording, faults: Tensor, constants: Constants) -> Measurement | None:
+    """None for a bad measurement, whose level says nothing about its machine."""
+    if any(Screening.of(recording, constants).reasons()):
+        return None
+    condition, height = recording.entry.condition, float(faults.max())
+    return Measurement(condition, _races(recording), _level(recording), height)
+
+
+def shown_fault(faults: Tensor, clear: float) -> Tensor:
+    """[rows]: the strongest of `FAULTS`, or `NO_LINES` where none is clear."""
+    height, fault = faults.max(1)
+    return fault.where(height > clear, NO_LINES)
+
+
+def mean_evidence(evidence: Evidence) -> Evidence:
+    """One row for a whole recording."""
+    mean = Evidence(*(field.float().mean(0, keepdim=True) for field in evidence))
+    return mean._replace(
+        stray_order=evidence.stray_order[evidence.stray.argmax(), None],
+        # The standard error of a mean falls with the root of the count.
+        impulsiveness=mean.impulsiveness * len(evidence.faults) ** 0.5,
+    )
+
+
+def _races(recording: Recording) -> tuple[float, ...]:
+    assert recording.entry.geometry
+    return recording.entry.geometry[:2]
+
+
+def _level(recording: Recording) -> float:
+    assert recording.rpm is not None
+    return float(statistics(recording)[:, 0].max()) / float(recording.rpm.mean()) ** 2

@@ -1,0 +1,68 @@
+"""A model as one module from raw windows to probabilities and doubts, which can be exported."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..features.fault_lines import FaultLines
+from .model import Model, is_dead, undecided
+from .other_machine import OtherMachine
+from .same_machine import SameMachine
+
+_EXAMPLE_GEOMETRY = (3.585, 5.415, 2.357)  # of a 6205
+
+
+class Pipeline(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.network = model, model.network
+
+    def forward(
+        self, samples: Tensor, rpm: Tensor | None = None, geometry: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The probabilities, the doubts as [windows, reasons], and the logits."""
+        logits, doubts = self.evaluate(samples, rpm, geometry)
+        blank = is_dead(samples) | doubts.get("too slow", False)
+        return undecided(logits.softmax(1), blank), torch.stack(list(doubts.values()), 1), logits
+
+    def evaluate(
+        self, samples: Tensor, rpm: Tensor | None = None, geometry: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits, and for each reason for doubt the windows that it holds for."""
+        network, checks = self.network, self.model.checks
+        speeds = None if rpm is None else rpm.abs() / (60 * (self.model.sample_rate or 1))
+        if isinstance(checks, SameMachine):
+            inputs = network.prepare(samples, speeds, checks.prototypes.spectra)
+            logits = network.classify(network(inputs))
+            return logits, checks.window_doubts(samples, speeds, logits.argmax(1))
+        assert speeds is not None and geometry is not None
+        orders = geometry.clamp_min(0) * torch.tensor([1, 1, 2])
+        evidence = FaultLines(checks.constants)(samples, speeds, orders)
+        logits = network.classify(network(evidence.faults))
+        doubts = checks.window_doubts(samples, speeds, evidence, logits.argmax(1))
+        return logits, doubts | {"no geometry": orders[:, :2].amin(1) == 0}
+
+    def examples(self) -> dict[str, Tensor]:
+        """Inputs to check an export on. Each kind of signal takes its own way through the graph."""
+        model, checks = self.model, self.model.checks
+        if isinstance(checks, OtherMachine):
+            turns, takes_speed = float(checks.constants.line_turns), True
+        else:
+            spectra = checks.prototypes.spectra
+            turns, takes_speed = 2 * spectra.turns, model.network.takes_spectra and spectra.tracked
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(len(model.channels), model.window, generator=generator)
+        angle = torch.linspace(0, turns, model.window)
+        running = noise + sum(torch.sin(2 * math.pi * order * angle) for order in (1, 2))
+        strikes = running + 8 * noise.flip(1) * torch.exp(-12 * (_EXAMPLE_GEOMETRY[0] * angle % 1))
+        one_dead = strikes.index_fill(0, torch.tensor(0), 0.3)
+        signals = [running, strikes, 1e-4 * strikes, strikes.clamp(-2, 2), one_dead, 0 * noise]
+        # The last is there for a standing shaft.
+        examples = {"samples": torch.stack([*signals, strikes])}
+        if takes_speed and model.sample_rate:
+            rpm = 60 * model.sample_rate * turns / model.window
+            examples["rpm"] = torch.tensor([[rpm] * 4] * len(signals) + [[0.0] * 4])
+        if isinstance(checks, OtherMachine):
+            examples["geometry"] = torch.tensor([_EXAMPLE_GEOMETRY] * (len(signals) + 1))
+        return examples

@@ -1,0 +1,180 @@
+"""From a task's recordings to a study: features, checks and the target's pseudo-labels.
+
+There are two ways. On the same machine a recording is compared with the source's spectra, which
+tell any classes apart. On another machine only the bearing's fault lines carry over.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..data.recordings import Recording, each
+from ..data.task import Task
+from ..data.windows import Split, check_window, split, trained_tenths
+from ..diagnosis.other_machine import NO_LINES, OtherMachine, measure
+from ..diagnosis.same_machine import Calibration, SameMachine
+from ..diagnosis.screening import DEFECTS, Screening
+from ..errors import InputError
+from ..features.constants import Constants
+from ..features.fault_lines import FaultLines, fault_orders, has_geometry
+from ..features.matching import match
+from ..features.orders import tenths_of
+from ..features.prototypes import Prototypes, group_means, sample_windows
+from ..features.spectra import LEAST_WINDOW, Spectra
+from ..networks import NETWORKS
+from ..networks.fault_lines import FaultLineClassifier
+from ..settings import Settings
+from .loop import TrainingData
+from .scoring import Examples
+from .study import Parts, Study
+
+_TENTHS = (0, 5, 7, 10)
+
+
+def prepare(task: Task, settings: Settings, healthy: str | None) -> Study:
+    """Takes the target for another machine if its bearing, or most of its resonances, differ."""
+    recordings = task.source + task.target
+    if settings.machine == "other":
+        each(fault_orders, recordings)
+        if study := _other_machine(task, healthy):
+            return study
+        raise InputError("--machine other needs a source in which some class shows fault lines")
+    may_differ = (
+        settings.machine is None
+        and NETWORKS[settings.network].takes_spectra
+        and all(map(has_geometry, recordings))
+    )
+    if may_differ and len({r.entry.geometry and r.entry.geometry[:2] for r in recordings}) > 1:
+        return _other_machine(task, healthy) or _same_machine(task, settings)[0]
+    study, recognised = _same_machine(task, settings)
+    return (may_differ and recognised <= 1 / 2 and _other_machine(task, healthy)) or study
+
+
+def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
+    """The study, and the fraction of the target's sound recordings that ring like the source."""
+    kind, least = NETWORKS[settings.network], min(settings.window or LEAST_WINDOW, LEAST_WINDOW)
+    given = settings.window if kind.takes_spectra else None
+    spectra = Spectra.suited_to(task.source, task.target, given, least)
+    window, tenths = settings.window or spectra.window, tuple(trained_tenths(settings))
+    check_window(task.source + task.target, window, settings)
+    source = split(task.source, window, settings, is_source=True)
+    target = split(task.target, window, settings, is_source=False)
+    prototypes = Prototypes.of(spectra, sample_windows(task.source, spectra, tenths), task.classes)
+    checks = SameMachine(prototypes, Calibration.of(prototypes, task.source, task.classes))
+
+    # A protocol may use one part in several roles.
+    examples = {
+        part: Examples(kind.inputs(part, spectra), part.labels(task.labels))
+        for part in {*source, *target}
+    }
+
+    def parts(windows: Split) -> Parts:
+        return Parts(*(examples[part] for part in windows))
+
+    guesses, recognised = _matched(checks, task.target, tenths)
+    train, owners = examples[source.train], target.train.owners
+    guesses = guesses[owners]
+    if kind.takes_spectra:
+        # A recording may change its state on the way, which training must not paper over.
+        features = examples[target.train].inputs[:]
+        for i in range(len(task.target)):
+            guesses[(owners == i).nonzero()[checks.changed(features[owners == i]), 0]] = -1
+    data = TrainingData(
+        train.inputs,
+        train.labels,
+        examples[target.train].inputs,
+        guesses,
+        partial(kind.untrained, train.inputs, prototypes, settings),
+    )
+    scored = target.test.subset(examples[target.test].labels >= 0)
+    sizes = len(scored.owners.unique()), scored.count_disjoint()
+    rate = task.source[0].sample_rate
+    return Study(data, checks, window, rate, parts(source), parts(target), *sizes), recognised
+
+
+def _matched(
+    checks: SameMachine, target: Sequence[Recording], tenths: tuple[int, ...]
+) -> tuple[Tensor, float]:
+    """Each recording's pseudo-label, and the fraction of sound ones that ring like the source.
+
+    A recording from a bad sensor or another machine gets −1, and so sways nothing.
+    """
+    prototypes, constants = checks.prototypes, checks.constants
+    windows = sample_windows(target, prototypes.spectra, tenths)
+    features, tolerated = prototypes.spectra.of(windows), checks.calibration.tolerated.any(0)
+    tolerated[DEFECTS.index("wrong speed")] = True  # A part can be too short to show the shaft.
+    means = group_means(features, windows.owners, len(target))
+    screenings = (Screening.of(tenths_of(r.as_recorded, tenths), constants) for r in target)
+    sound = torch.tensor([not any(screening.reasons(tolerated)) for screening in screenings])
+    each_one = (windows.subset(windows.owners == i) for i in range(len(target)))
+    envelopes = torch.stack([prototypes.spectra.envelope_spectrum(some) for some in each_one])
+    rings = checks.shares_resonances(means).any(1)
+    usable = sound & (rings | checks.shares_lines(envelopes.square()).any(1))
+    guesses = torch.full((len(target),), -1)
+    conditions = [recording.entry.condition for recording in target]
+    for condition in dict.fromkeys(conditions):
+        members = usable & torch.tensor([other == condition for other in conditions])
+        if members.any():
+            positions = prototypes.embed(means[members])
+            guesses[members] = match(prototypes.centres, positions, constants.margin)
+    return guesses, float(rings[sound].float().mean()) if sound.any() else 1.0
+
+
+def _other_machine(task: Task, healthy: str | None) -> Study | None:
+    """None if no class of the source shows fault lines."""
+    lines = FaultLines(Constants())
+    source, source_means, _ = _evidence(lines, task.source, task.labels)
+    labels = torch.tensor([task.classes.index(str(r.entry.label)) for r in task.source])
+    held_out = (source_means[1] + source_means[2]) / 2
+    checks = OtherMachine.of(
+        lines.constants, source_means[0], held_out, labels, task.classes, healthy
+    )
+    # A window that does not show its class's lines would teach that healthy signals are faulty.
+    faults, labels = source.train.inputs[:], source.train.labels
+    has_lines = torch.tensor(checks.signatures)[labels] != NO_LINES
+    shows = checks.classes_showing(faults).gather(1, labels[:, None])[:, 0]
+    if not (shows & has_lines).any():
+        return None
+    kept = shows & (has_lines | (labels == checks.healthy))
+
+    target, means, owners = _evidence(lines, task.target, task.labels)
+    seen = (tenths_of(r.as_recorded, _TENTHS[:2]) for r in task.target)
+    levels = [measure(*pair, lines.constants) for pair in zip(seen, means[0], strict=True)]
+    checks, sound = checks.with_levels(levels), torch.tensor([bool(level) for level in levels])
+    # Only lines are proof enough for a pseudo-label, and only if a single class has them.
+    candidates = checks.classes_showing(means[0])
+    proven = sound & (candidates.sum(1) == 1) & (means[0].amax(1) > checks.clear)
+    data = TrainingData(
+        faults[kept],
+        labels[kept],
+        target.train.inputs,
+        candidates.int().argmax(1).where(proven, -1)[owners],
+        partial(
+            FaultLineClassifier.from_signatures, checks.signatures, checks.healthy, checks.clear
+        ),
+    )
+    tests = [tenths_of(r.as_recorded, _TENTHS[2:]) for r in task.target if r.entry.label]
+    sizes = len(tests), sum(r.samples // lines.windows(r)[1] for r in tests)
+    # An export has one rate and one length of window. These fit the target's own recordings.
+    rate = task.target[0].as_recorded.sample_rate
+    alike = (r.as_recorded for r in task.target if r.as_recorded.sample_rate == rate)
+    window = min(lines.windows(recording)[1] for recording in alike)
+    return Study(data, checks, window, rate, source, target, *sizes)
+
+
+def _evidence(
+    lines: FaultLines, recordings: Sequence[Recording], labels: Sequence[str]
+) -> tuple[Parts, list[Tensor], Tensor]:
+    """Each part's windows, each part's means by recording, and the training windows' owners."""
+    indices = torch.tensor([labels.index(x) if (x := r.entry.label) else -1 for r in recordings])
+    examples, means, owners = [], [], []
+    for tenths in pairwise(_TENTHS):
+        parts = [tenths_of(recording.as_recorded, tenths) for recording in recordings]
+        faults = [evidence.faults for evidence in each(lines.of, parts)]
+        owners.append(torch.repeat_interleave(torch.tensor([len(some) for some in faults])))
+        examples.append(Examples(torch.cat(faults), indices[owners[-1]]))
+        means.append(torch.stack([some.mean(0) for some in faults]))
+    return Parts(*examples), means, owners[0]

@@ -1,0 +1,145 @@
+"""From one simulated bearing to another, with training and by `inspect`."""
+
+import csv
+from dataclasses import replace
+
+import dstl_models
+import numpy as np
+import pytest
+from dstl_models import InputError
+from dstl_models.data.manifest import Geometry, read_manifest, write_manifest
+from scipy.signal import resample_poly
+
+import dstl_ops
+
+from .helpers import diagnosis_of, recording_of, run, same_weights
+
+KINDS = ["normal", "outer", "inner", "roller"]
+
+
+def verdicts(diagnoses):
+    return [d.verdict for d in diagnoses]
+
+
+def test_the_default_method_carries_over_to_another_bearing(carried_over, two_machines, rewritten):
+    result = carried_over[1]
+    assert result.metrics["machine"] == "other" and verdicts(result.diagnoses) == KINDS
+    blind = run(rewritten(two_machines, lambda e: {"geometry": None}), "11", "8", steps=10)
+    assert blind.metrics["target_recordings"]["wrong_and_sure"] == 0
+    assert blind.metrics["target_recordings"]["right_and_sure"] < 4
+
+
+def test_the_saved_model_repeats_the_runs_diagnosis(carried_over, two_machines):
+    folder, result = carried_over
+    assert dstl_models.predict(folder, two_machines, condition="8") == result.diagnoses
+
+
+def test_predict_takes_any_rate_and_channels_but_needs_the_geometry(carried_over, tmp_path):
+    folder, result = carried_over
+    inner = resample_poly(result.recordings[2].signal[0], 1, 2)
+    np.save(file := tmp_path / "r.npy", [np.random.default_rng(0).random(len(inner)), inner])
+    known = {"sample_rate": 25_600, "rpm": 1750}
+    (diagnosis,) = dstl_models.predict(folder, file, **known, bpfo=3.585, bpfi=5.415)
+    assert diagnosis.verdict == "inner" and list(diagnosis.evidence) == ["outer", "inner"]
+    assert diagnosis.measured_rpm == pytest.approx(1800, rel=0.005)
+    with pytest.raises(InputError, match=r"r\.npy has no bpfo or bpfi.*--bpfo --bpfi"):
+        dstl_models.predict(folder, file, **known)
+
+
+def test_it_aligns_by_lmmd_whatever_the_classes_are_called(
+    carried_over, two_machines, rewritten, monkeypatch
+):
+    names = dict(zip(KINDS, "cbda", strict=True))
+    calls, lmmd = [], dstl_ops.lmmd
+    monkeypatch.setattr(dstl_ops, "lmmd", lambda *a, **k: calls.append(1) or lmmd(*a, **k))
+    renamed = rewritten(two_machines, lambda e: {"label": names[e.label]})
+    result = run(renamed, "11", "8", steps=5)
+    assert verdicts(result.diagnoses) == list("cbda") and result.metrics["healthy"] == "c"
+    assert len(calls) == 5
+
+
+def test_target_labels_change_nothing(carried_over, two_machines, rewritten):
+    blind = rewritten(two_machines, lambda e: {"label": None} if e.condition == "8" else {})
+    assert same_weights(run(blind, "11", "8"), carried_over[1])
+
+
+def test_a_fault_that_no_class_or_several_have_is_uncertain(two_machines, tmp_path):
+    entries = [e for e in read_manifest(two_machines) if (e.label, e.condition) != ("inner", "11")]
+    write_manifest(tmp_path / "m.csv", [*entries, replace(entries[1], label="outer, large")])
+    _, outer, inner, _ = run(tmp_path / "m.csv", "11", "8", steps=5).diagnoses
+    assert outer.prediction.startswith("outer") and "outer, large" in outer.uncertain
+    assert inner.prediction != "normal" and "the inner race" in inner.uncertain
+
+
+def test_the_same_bearing_is_another_machine_if_it_rings_differently(wheelset, rewritten, trained):
+    # Played at half the speed, the orders stay and every resonance moves by an octave.
+    slow = {"sample_rate": 25_600, "rpm": 1050}
+    manifest = rewritten(wheelset, lambda e: slow if e.condition == "11" else {})
+    result = run(manifest, "1", "11", steps=5)
+    assert (trained[1].metrics["machine"], result.metrics["machine"]) == ("same", "other")
+    assert verdicts(result.diagnoses) == KINDS
+
+
+@pytest.mark.parametrize(
+    "case", ["noise", "hum", "loud", "clipped", "dropout", "knocks", "late", "two faults", "rpm"]
+)
+def test_what_the_lines_cannot_settle_is_uncertain(carried_over, case):
+    model, (normal, outer, inner, _) = carried_over[1].model, carried_over[1].recordings
+    x, random = normal.signal[0], np.random.default_rng(0)
+    time, noise = np.arange(len(x)) / 51_200, x.std() * random.standard_normal(len(x))
+    changes = {
+        "noise": {"signal": noise},
+        "hum": {"signal": np.sin(2 * np.pi * 60 * time) + 0.1 * noise},
+        "loud": {"signal": 30 * x},
+        "clipped": {"signal": x.clip(-x.std(), x.std())},
+        "dropout": {"signal": np.where(time % 1 < 0.75, x, 0)},
+        "knocks": {"signal": x + 2 * (random.random(len(x)) < 1e-3)},
+        "late": {"signal": np.where(time < 0.7 * time[-1], x, outer.signal[0])},
+        "two faults": {"signal": outer.signal + 1.5 * inner.signal},
+        # At this speed the inner race's lines stand where the outer race's belong.
+        "rpm": {"signal": inner.signal, "rpm": 1.5 * normal.rpm},
+    }
+    allowed = ["uncertain", "outer"] if case == "late" else ["uncertain"]
+    assert diagnosis_of(model, normal, **changes[case]).verdict in allowed
+
+
+def test_inspect_needs_no_label_and_no_training(two_machines, rewritten, tmp_path):
+    manifest = rewritten(two_machines, lambda e: {"label": None})
+    diagnoses = dstl_models.inspect(manifest, out=tmp_path / "out")
+    assert verdicts(diagnoses) == ["normal", "outer", "inner", "ball"] * 2
+    with (tmp_path / "out" / "predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert float(rows[1]["outer_db"]) > 10 > float(rows[0]["outer_db"])
+    with pytest.raises(InputError, match=r"normal_11\.mat has no rpm"):
+        dstl_models.inspect(rewritten(two_machines, lambda e: {"rpm": None}))
+
+
+def test_a_rough_bearing_is_healthy_only_if_far_quieter_than_its_machines_faults(
+    two_machines, tmp_path
+):
+    normal, outer = (recording_of(two_machines, label, "8") for label in ("normal", "outer"))
+    rough = normal.signal + (np.random.default_rng(0).random(normal.samples) < 1e-3)
+    entries = [outer.entry]
+    for name, gain, condition in ("a", 0.01, "8"), ("b", 0.5, "8"), ("c", 0.01, "elsewhere"):
+        np.save(path := tmp_path / f"{name}.npy", gain * rough)
+        entries.append(replace(normal.entry, paths=(path,), channels=(), condition=condition))
+    write_manifest(tmp_path / "m.csv", entries)
+    found = verdicts(dstl_models.inspect(tmp_path / "m.csv"))
+    assert found == ["outer", "normal", "uncertain", "uncertain"]
+
+
+def test_another_machine_needs_a_geometry_and_the_default_network(short, rewritten):
+    with pytest.raises(InputError, match="has no bpfo"):
+        run(rewritten(short, lambda e: {"geometry": None}), "1", "11", machine="other")
+    with pytest.raises(InputError, match="needs the default network"):
+        run(short, "1", "11", machine="other", method="lmmd")
+
+
+def test_the_simulator_writes_the_geometry_that_it_was_given(tmp_path):
+    options = {"out": tmp_path, "conditions": "1", "seconds": 0.01, "bpfo": 3.05, "bpfi": 4.95}
+    entries = read_manifest(dstl_models.simulate("wheelset", **options))
+    assert [(e.label, e.geometry) for e in entries] == [
+        (k, Geometry(3.05, 4.95)) for k in KINDS[:3]
+    ]
+    with pytest.raises(InputError, match="only the wheelset"):
+        dstl_models.simulate("subway", **options)
