@@ -144,7 +144,7 @@ class FaultLines:
         explained = explained | ((decoys / order - 1).abs() < constants.slip)[..., None]
         # A comb that meets only every second harmonic of a much stronger one explains nothing.
         strongest = (decoy_lines.mean(-1) - background).amax((1, 2))[:, None]
-        is_real = height > (strongest - constants.clear_fault).clamp_min(constants.clear_fault)
+        is_real = height > (strongest - constants.clear_fault / 2).clamp_min(constants.clear_fault)
         explained = explained & is_real[..., None]
         strays = ((decoy_lines * ~explained[:, None]).mean(-1) - background).amax(1)
         stray, at = strays.max(1, keepdim=True)
