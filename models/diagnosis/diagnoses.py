@@ -96,7 +96,7 @@ def diagnose(model: Model, recording: Recording, evidence: Evidence | None) -> D
         reasons, belief, distance = checks.judge(recording, best, classes)
         reasons += _lines_against(model, evidence, best, bool(reasons))
     agreement = agreeing / len(votes)
-    if agreement < checks.constants.agreement and not reasons:
+    if agreement <= 1 / 2 and not reasons:
         reasons.append(f"its windows disagree: only {agreement:.0%} give this class")
 
     rpm = None if recording.rpm is None else float(recording.rpm.mean())

@@ -19,7 +19,7 @@ from ..data.recordings import Recording
 from ..errors import listing
 from ..features.constants import Constants
 from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence
-from .screening import SAMPLE_DEFECTS, Screening, sample_defects, statistics
+from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, sample_defects, statistics
 from .trust import Judgement, evenly_over
 
 NO_LINES = -1
@@ -78,17 +78,20 @@ class OtherMachine:
         healthy: str | None,
     ) -> "OtherMachine":
         """From the mean evidence in two parts of each source recording, as [recordings, 3]."""
-        shown, signatures = shown_fault(training, constants.clear_fault), []
+        signatures = []
         for c, name in enumerate(classes):
-            counts = (shown[labels == c, None] == torch.arange(len(FAULTS))).sum(0)
+            # A rolling element's damage seldom shows its own lines, and often a race's faint ones.
+            # Its name therefore counts, unless strong lines contradict it.
+            is_ball = bool(_BALL.search(name))
+            least = constants.strong_line if is_ball else constants.clear_fault
+            shown = shown_fault(training[labels == c], least)
+            counts = (shown[:, None] == torch.arange(len(FAULTS))).sum(0)
             if name == healthy:
                 signatures.append(NO_LINES)
-            elif _BALL.search(name):
-                # A rolling element's damage seldom shows its lines, so the source may not tell.
-                signatures.append(FAULTS.index("ball"))
+            elif 2 * counts.max() >= len(shown):
+                signatures.append(int(counts.argmax()))
             else:
-                is_usual = 2 * counts.max() >= (labels == c).sum()
-                signatures.append(int(counts.argmax()) if is_usual else NO_LINES)
+                signatures.append(FAULTS.index("ball") if is_ball else NO_LINES)
         index = None if healthy is None else classes.index(healthy)
         if index is None and signatures.count(NO_LINES) == 1:
             index = signatures.index(NO_LINES)
@@ -127,7 +130,8 @@ class OtherMachine:
         assert recording.revolution
         mean = mean_evidence(evidence)
         candidates = self.classes_showing(mean.faults)[0]
-        if reasons := list(Screening.of(recording, self.constants).reasons()):
+        tolerated = self._tolerated(mean.faults)[0, :, None]
+        if reasons := list(Screening.of(recording, self.constants).reasons(tolerated)):
             return Judgement(reasons, evenly_over(torch.zeros_like(candidates)))
 
         level, constants = _level(recording), self.constants
@@ -162,9 +166,15 @@ class OtherMachine:
     ) -> dict[str, Tensor]:
         """The checks that single windows allow, in operators that ONNX has."""
         defects = sample_defects(samples, self.constants).any(-1)
+        defects = defects & ~self._tolerated(evidence.faults)[:, : len(SAMPLE_DEFECTS)]
         turns = speeds.mean(1) * samples.shape[-1]
         doubts = self._doubts(evidence, turns, predicted, torch.tensor([False]))
         return dict(zip(SAMPLE_DEFECTS, defects.unbind(1), strict=True)) | doubts
+
+    def _tolerated(self, faults: Tensor) -> Tensor:
+        """[rows, defects]. Hard strikes often overload a sensor, and clipping cannot fake them."""
+        is_strong = faults.amax(1, keepdim=True) > self.constants.strong_line
+        return is_strong & (torch.arange(len(DEFECTS)) == DEFECTS.index("clipped"))
 
     def _doubts(
         self, evidence: Evidence, turns: Tensor, predicted: Tensor, is_quiet: Tensor

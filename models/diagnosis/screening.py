@@ -25,6 +25,7 @@ _RUN = 32
 """So many equal samples do not come about by chance, in a row or at a signal's extremes."""
 _PARTS = 10
 _SPEED_RANGE = 3.0
+_MAINS_HZ = (50, 60, 100, 120)
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,12 @@ def _other_speed(recording: Recording, constants: Constants) -> float:
     factors = _SPEED_RANGE ** torch.linspace(-1, 1, 2001)
     spectra = torch.cat([tracker.prominence(standardise(x)) for x in samples.split(1, 1)], 1)
     support = tracker.shaft_comb(spectra, factors, constants.harmonics)[0]
-    near = (factors - 1).abs() <= constants.speed_error
-    at_speed = tracker.shaft_comb(spectra, factors[near], 1).max()
-    is_better = support.max() > support[near].max() + constants.strong_line
-    if at_speed > constants.strong_line or not is_better:
+    is_line = tracker.shaft_comb(spectra, factors, 1)[0] > constants.strong_line
+    near, rpm = (factors - 1).abs() <= constants.speed_error, factors * float(recording.rpm.mean())
+    # Hum from the mains has harmonics too. Its line is as wide as the main lobe of the taper.
+    from_mains = (rpm[:, None] - 60 * torch.tensor(_MAINS_HZ)).abs().amin(1)
+    is_hum = from_mains < 2 * float(recording.rpm.mean()) / tracker.turns
+    rivals = support * (is_line & ~is_hum)
+    if is_line[near].any() or rivals.max() < support[near].max() + constants.strong_line:
         return 0.0
-    return float(factors[support.argmax()] * recording.rpm.mean())
+    return float(rpm[rivals.argmax()])

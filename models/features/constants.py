@@ -66,5 +66,3 @@ class Constants:
     """The fraction of samples that may be clipped or dropped."""
     impulsive_sigmas: float = 4.0
     """Standard errors by which a band's kurtosis may exceed that of Gaussian noise."""
-    agreement: float = 2 / 3
-    """The fraction of a recording's windows that must give its class."""

@@ -31,7 +31,8 @@ from .orders import OVERSAMPLING, POINTS, Tracker, as_window, hann, local_floor,
 
 FAULTS = ("outer", "inner", "ball")
 FAULT_NAMES = ("the outer race", "the inner race", "a rolling element")
-_SHORTEST = 512
+_SHORTEST, _LONGEST = 512, 2**22
+"""Samples in a window. Beyond the longest, float32 cannot tell their times apart."""
 _LEVELS_WITH_LINES = 2
 # The searches take steps finer than a line's width at the highest harmonic.
 _SPEED_STEPS, _SLIP_STEPS, _DECOY_GROUPS, _DECOYS_EACH = 401, 201, 21, 64
@@ -58,7 +59,9 @@ class Evidence(NamedTuple):
 
 
 def has_geometry(recording: Recording) -> bool:
-    return bool(recording.entry.geometry and recording.revolution)
+    """Whether the recording has all that its fault lines need."""
+    is_long_enough = recording.as_recorded.samples >= _SHORTEST
+    return bool(recording.entry.geometry and recording.revolution and is_long_enough)
 
 
 def fault_orders(recording: Recording) -> Tensor:
@@ -91,7 +94,9 @@ class FaultLines:
         if recording.samples < _SHORTEST:
             raise InputError(f"{recording.name} is too short to have a spectrum")
         turns = min(self.constants.line_turns, POINTS / 2 / highest)
-        length = min(max(round(turns * recording.revolution), _SHORTEST), recording.samples)
+        length = min(
+            max(round(turns * recording.revolution), _SHORTEST), recording.samples, _LONGEST
+        )
         count = math.ceil(recording.samples / length)
         spare = recording.samples - length
         return [spare * i // max(count - 1, 1) for i in range(count)], length

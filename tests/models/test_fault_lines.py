@@ -54,7 +54,7 @@ def test_noise_and_the_shafts_own_strikes_are_no_fault(seed, orders):
 def test_lines_of_another_bearing_are_stray():
     found = LINES.of(machine([2.83]))
     assert found.stray > Constants.strong_line > found.faults.max()
-    assert found.stray_order % 2.83 == pytest.approx(0, abs=0.02)
+    assert found.stray_order == pytest.approx(2.83, abs=0.02)
 
 
 def test_units_and_a_dead_channel_change_nothing():

@@ -103,6 +103,12 @@ def test_what_the_lines_cannot_settle_is_uncertain(carried_over, case):
     assert diagnosis_of(model, normal, **changes[case]).verdict in allowed
 
 
+def test_clipping_does_not_discredit_strong_lines(carried_over):
+    outer = carried_over[1].recordings[1]
+    clipped = outer.signal.clip(*np.percentile(outer.signal, [1, 99]))
+    assert diagnosis_of(carried_over[1].model, outer, signal=clipped).verdict == "outer"
+
+
 def test_inspect_needs_no_label_and_no_training(two_machines, rewritten, tmp_path):
     manifest = rewritten(two_machines, lambda e: {"label": None})
     diagnoses = dstl_models.inspect(manifest, out=tmp_path / "out")

@@ -35,7 +35,7 @@ def test_good_recordings_are_sure(trained):
     ("case", "reason"),
     [
         ("noise", "unlike every source class"),
-        ("hum", "lines suggest"),
+        ("hum", "unlike every source class"),
         ("loud", "level"),
         ("quiet", "level"),
         ("clipped", "clipped"),
