@@ -120,7 +120,9 @@ def _matched(
         if members.any():
             positions = prototypes.embed(means[members])
             guesses[members] = match(prototypes.centres, positions, constants.margin)
-    return guesses, float(rings[sound].float().mean()) if sound.any() else 1.0
+    # A class that pools unlike recordings has a low bar, which another machine could pass.
+    closely = prototypes.resonance_match(means).amax(1) > 1 - constants.resonance_drop
+    return guesses, float(closely[sound].float().mean()) if sound.any() else 1.0
 
 
 def _other_machine(task: Task, healthy: str | None) -> Study | None:

@@ -48,6 +48,13 @@ def test_from_a_bench_to_the_axle_boxes(manifest):
     assert sure_axle_boxes(run(rows, "hit-mfs", "train").diagnoses) == AXLE_BOXES
 
 
+def test_two_rigs_with_the_same_bearing_are_two_machines(manifest):
+    rows = manifest("rigs.csv", keep=lambda e: e.rpm == 1797 or e.name.startswith("hit-mfs"))
+    result = run(rows, "hit-mfs", "cwru")
+    counts = result.metrics["target_recordings"]
+    assert (counts["right_and_sure"], counts["wrong_and_sure"]) == (5, 0)
+
+
 @pytest.mark.parametrize(("rig", "source"), [("hit-mfs", "600"), ("uestc", "800")])
 def test_without_geometry_every_axle_box_is_uncertain(manifest, rig, source):
     rows = manifest(f"{rig}/manifest.csv", "axlebox/manifest.csv", geometry=None)
