@@ -124,7 +124,8 @@ class Settings:
             return self.stride
         if self.protocol != "time":
             return window if self.protocol == "commda" else window // 8
-        # An odd stride shows a strided convolution every phase. Features gain little from overlap.
+        # An odd stride lets a strided convolution see the signal at every alignment. Networks on
+        # summary features gain little from overlap.
         return {"spectra": window // 4, "commda": window // 8}.get(self.network, window // 32 | 1)
 
 

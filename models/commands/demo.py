@@ -60,7 +60,7 @@ def demo(out: PathLike = "runs/demo", *, progress: bool = False, **options: Any)
 
 
 def plain_lmmd(source: Tensor, target: Tensor, labels: Tensor, probs: Tensor) -> Tensor:
-    """The rival, for batches that have every class. The reference back end would flatter us."""
+    """LMMD in fast plain PyTorch, for batches that have every class. The reference is slower."""
     rows, classes = torch.cat([source, target]), one_hot(labels)
     weights = torch.cat([classes / classes.sum(0), -probs / probs.sum(0)])
     norms = rows.square().sum(1)

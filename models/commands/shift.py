@@ -38,8 +38,8 @@ def shift(
 ) -> Shift:
     """Measures how far a target's recordings lie from the nearest of a source's.
 
-    The unit is the usual distance between two recordings of the manifest. A target that lacks some
-    faults is no farther for it, as it would be by a distance between distributions.
+    The unit is the usual distance between two recordings of the manifest. Unlike a distance between
+    distributions, it does not grow when a target lacks some faults.
 
     Args:
         target: the conditions to rank the sources for. By default, all.

@@ -53,7 +53,7 @@ def extract(windows: Tensor, *, in_blocks: bool = True) -> Tensor:
 
 
 def _summarise(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """All that needs a pass over the samples, as a few numbers per row."""
+    """The sums over each row's samples that the features are made of."""
     low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
     work = x.abs()
     amplitude = work.mean(1, keepdim=True)

@@ -22,7 +22,7 @@ class Orders(Method):
     """LMMD and cross-entropy on the classes that whole recordings were matched to.
 
     The network's own guesses would feed on themselves, and a loss between whole domains would
-    press the source's shares of the classes on the target.
+    press the source's class proportions on the target.
     """
 
     def forward(self, step: Step) -> Tensor:

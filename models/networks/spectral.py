@@ -16,7 +16,7 @@ class Spectral(Network):
 
     A source often has one recording per class. A network trained on that from scratch leans on
     whichever few lines tell those apart, and the next speed moves them. It has no batch norm, which
-    would mix the target's shares of the classes into its features.
+    would mix the target's class proportions into its features.
     """
 
     takes_spectra = True

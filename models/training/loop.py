@@ -198,7 +198,7 @@ def _shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:
 
 
 def _settle_batch_norm(trainer: Trainer, stream: Iterator[Batch]) -> None:
-    """Takes the batch statistics afresh, since the running ones trail the last weights."""
+    """Recomputes the batch-norm statistics, since the running averages lag behind the weights."""
     torch.optim.swa_utils.update_bn(
         islice(stream, _SETTLING_BATCHES), trainer.network, trainer.device
     )

@@ -50,7 +50,7 @@ def prepare(task: Task, settings: Settings, healthy: str | None) -> Study:
     if may_differ and len({r.entry.geometry and r.entry.geometry[:2] for r in recordings}) > 1:
         return _other_machine(task, healthy) or _same_machine(task, settings)[0]
     study, recognised = _same_machine(task, settings)
-    return (may_differ and recognised <= 1 / 2 and _other_machine(task, healthy)) or study
+    return (may_differ and recognised < 1 / 2 and _other_machine(task, healthy)) or study
 
 
 def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
