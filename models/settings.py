@@ -2,23 +2,30 @@
 
 import math
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import InputError, listing
 
-# Each method, and the network that it trains unless told otherwise.
-METHOD_NETWORKS = {
-    "orders": "spectra",
-    "source-only": "cnn",
-    "mk-mmd": "cnn",
-    "jmmd": "cnn",
-    "coral": "cnn",
-    "lmmd": "cnn",
-    "dann": "cnn",
-    "daan": "cnn",
-    "bnm": "cnn",
-    "dstln": "dstln",
-    "commda": "commda",
+
+class Registration(NamedTuple):
+    class_name: str | None
+    """As module:class within `methods`. It is text so that `dstl --help` need not import torch."""
+    network: str = "cnn"
+    """The network that it trains unless --network names another."""
+
+
+METHODS = {
+    "orders": Registration("self_training:Orders", "spectra"),
+    "source-only": Registration(None),
+    "mk-mmd": Registration("discrepancy:MkMmd"),
+    "jmmd": Registration("discrepancy:Jmmd"),
+    "coral": Registration("discrepancy:Coral"),
+    "lmmd": Registration("discrepancy:Lmmd"),
+    "dann": Registration("adversarial:Dann"),
+    "daan": Registration("adversarial:Daan"),
+    "bnm": Registration("self_training:Bnm"),
+    "dstln": Registration("adversarial:Dstln", "dstln"),
+    "commda": Registration("discrepancy:Commda", "commda"),
 }
 NETWORK_DEFAULTS: dict[str, dict[str, Any]] = {
     "spectra": {"steps": 150, "learning_rate": 1e-3},
@@ -38,7 +45,7 @@ def _option(default: Any, kind: type, help: str, **rule: Any) -> Any:
 class Settings:
     """Make one with `Settings.of`, which fills in the defaults that depend on other choices."""
 
-    method: str = _option("orders", str, "adaptation method", choices=tuple(METHOD_NETWORKS))
+    method: str = _option("orders", str, "adaptation method", choices=tuple(METHODS))
     network: str = _option(
         None, str, "default: the method's own, else cnn", choices=tuple(NETWORK_DEFAULTS)
     )
@@ -82,6 +89,12 @@ class Settings:
     healthy: str | None = _option(
         None, str, "the label that is no fault (default: one such as normal or healthy)"
     )
+    machine: str | None = _option(
+        None,
+        str,
+        "whether the target is the source's machine (default: judged by geometry and resonances)",
+        choices=("same", "other"),
+    )
     device: str = _option("auto", str, "cpu, cuda, cuda:1, mps, or auto for CUDA if present")
 
     @classmethod
@@ -95,17 +108,24 @@ class Settings:
         for steps, epochs in ("steps", "epochs"), ("pretrain_steps", "pretrain_epochs"):
             if steps in given and epochs in given:
                 raise InputError(f"give {flag(steps)} or {flag(epochs)}, not both")
-        network = given.setdefault("network", METHOD_NETWORKS[given.get("method", cls.method)])
+        network = given.setdefault("network", METHODS[given.get("method", cls.method)].network)
         if given.get("method", cls.method) == "orders" and network != "spectra":
             raise InputError(f"--network {network} needs a --method other than the default, orders")
+        if given.get("machine") == "other" and network != "spectra":
+            raise InputError(f"--machine other needs the default network, spectra, not {network}")
         return cls(**NETWORK_DEFAULTS[network] | given)
+
+    @property
+    def adapts(self) -> bool:
+        return METHODS[self.method].class_name is not None
 
     def stride_for(self, window: int) -> int:
         if self.stride:
             return self.stride
         if self.protocol != "time":
             return window if self.protocol == "commda" else window // 8
-        # An odd stride shows a strided convolution every phase. Features gain little from overlap.
+        # An odd stride lets a strided convolution see the signal at every alignment. Networks on
+        # summary features gain little from overlap.
         return {"spectra": window // 4, "commda": window // 8}.get(self.network, window // 32 | 1)
 
 

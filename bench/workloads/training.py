@@ -8,7 +8,7 @@ import torch
 from dstl_models.networks import NETWORKS
 from dstl_models.settings import Settings
 from dstl_models.simulators import wheelset
-from dstl_models.training import Batch, Trainer, ramp
+from dstl_models.training.loop import Batch, Trainer, ramp
 from filelock import FileLock
 from harness import machine
 from torch import Tensor

@@ -1,25 +1,19 @@
-"""`dstl scan`: a manifest from the names of the files in a folder."""
+"""Reading labels and conditions from file names: by a pattern, or as a public data set has them."""
 
-import logging
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from ..errors import InputError, listing
-from ..files import PathLike, claim
-from .formats import READERS, read_columns
+from .formats import read_columns
 from .manifest import (
     Entry,
-    described,
     natural_order,
     positive_number,
-    read_table,
     speed,
-    write_manifest,
 )
-
-_log = logging.getLogger(__name__)
+from .tables import read_table
 
 # The four files of a PHM-Beijing 2024 recording, and the channels in each.
 PHM_FILES = {
@@ -45,106 +39,84 @@ _CWRU_NUMBERS = {
 }
 _CWRU_RPM = (1797, 1772, 1750, 1730)
 _FIELDS = ("label", "condition", "sample_rate", "rpm", "channel")
+_WORD = r"[^\W_]+"
 
 
-def scan(
-    folder: PathLike,
-    *,
-    pattern: str | None = None,
-    layout: str | None = None,
-    labels: PathLike | None = None,
-    sample_rate: float | None = None,
-    channels: str | Sequence[str] = (),
-    rpm: float | str | None = None,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-) -> Path:
-    """Writes a manifest of the recordings below a folder, and returns its path.
-
-    Args:
-        pattern: how the paths end, such as `{label}_{condition}.mat`. The fields are label,
-            condition, sample_rate, rpm and channel, and `*` stands for any text in a name.
-        layout: `cwru` or `phm2024`. With neither this nor a pattern, both are tried.
-        labels: PHM-2024's table of test labels, with `Sample Number` and `FaultCode`.
-        sample_rate, channels, rpm: for every row.
-        out: the manifest, by default `manifest.csv` in the folder.
-    """
-    root, path = Path(folder), Path(out or Path(folder, "manifest.csv"))
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder")
-    if layout not in (None, "cwru", "phm2024") or (layout and pattern):
-        raise InputError("give --pattern, or --layout cwru, or --layout phm2024")
-    claim([path], overwrite)
-    given = described(sample_rate, channels, rpm)
-    files = sorted((f for f in root.rglob("*") if _may_be_recording(f, root)), key=natural_order)
-    files = [file for file in files if file.resolve() != path.resolve()]
-
-    entries = _by_pattern(root, files, pattern) if pattern else []
-    if not pattern and layout != "cwru":
-        entries = _phm(root, files, Path(labels) if labels else None)
-    if not pattern and not entries and layout != "phm2024":
-        entries = _cwru(files)
-    if not entries:
-        wanted = (
-            f"match {pattern!r}" if pattern else f"are in the layout {layout or 'cwru or phm2024'}"
-        )
-        raise InputError(
-            f"none of the {len(files)} recordings in {root} {wanted}. Give a --pattern like "
-            f"'{{label}}_{{condition}}.csv' that fits {listing((f.name for f in files), 3)}"
-        )
-    used = {file for entry in entries for file in entry.paths}
-    if left := [f.relative_to(root) for f in files if f not in used]:
-        _log.warning("Left out, as their names do not fit: %s", listing(left, 5))
-    changes = {k: v for k in ("sample_rate", "channels", "rpm") if (v := getattr(given, k))}
-    write_manifest(path, (replace(entry, **changes) for entry in entries))
-    return path
-
-
-def _may_be_recording(file: Path, root: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
-    return file.suffix.lower() in READERS and not hidden and file.is_file()
-
-
-def _by_pattern(root: Path, files: list[Path], pattern: str) -> list[Entry]:
-    expression = _expression(pattern)
-    recordings: dict[str, Entry] = {}
+def by_pattern(root: Path, files: list[Path], pattern: str) -> list[Entry]:
+    """The recordings whose paths end as the pattern says, with what its fields hold."""
+    expressions = [_expression(pattern, *lazy) for lazy in product(("?", ""), repeat=2)]
+    groups: dict[str, list[tuple[Path, dict[str, str]]]] = {}
     for file in files:
         name = file.relative_to(root).as_posix()
-        if not (match := expression.search(name)):
+        if not (matches := [match for e in expressions if (match := e.search(name))]):
             continue
-        found = match.groupdict()
-        rate = found.get("sample_rate")
+        match = matches[0]
+        if other := next((m for m in matches if m.groupdict() != match.groupdict()), None):
+            raise InputError(
+                f"the pattern {pattern!r} is ambiguous: {name} can be read as {_reading(match)}, "
+                f"or as {_reading(other)}. Write out more of the name, or mark a part that has "
+                "only letters and digits, as {label:word} or {:word}"
+            )
         # Files whose names differ only in {channel} are one recording.
-        if "channel" in found:
+        if "channel" in match.groupdict():
             name = name[: match.start("channel")] + "/" + name[match.end("channel") :]
-        earlier = recordings[name].paths if name in recordings else ()
-        recordings[name] = Entry(
-            paths=(*earlier, file),
-            label=found.get("label"),
-            condition=found.get("condition") or found["rpm"],
-            sample_rate=positive_number(rate, f"{file}: sample_rate") if rate else None,
-            rpm=speed(found.get("rpm", ""), f"{file}: rpm"),
-        )
-    return list(recordings.values())
+        groups.setdefault(name, []).append((file, match.groupdict()))
+    for group in groups.values():
+        group.sort(key=lambda member: natural_order(member[1].get("channel", "").casefold()))
+    _check_same_channels(groups.values())
+    return [_entry(tuple(file for file, _ in group), group[0][1]) for group in groups.values()]
 
 
-def _expression(pattern: str) -> re.Pattern[str]:
+def _reading(match: re.Match[str]) -> str:
+    return " and ".join(f"{field} {text!r}" for field, text in match.groupdict().items())
+
+
+def _check_same_channels(groups: Iterable[list[tuple[Path, dict[str, str]]]]) -> None:
+    """Such files count by their position, so one that is missing would shift the others."""
+    kinds = {tuple(f.get("channel", "").casefold() for _, f in g): g[0][0] for g in groups}
+    if len(kinds) > 1:
+        examples = (f"{listing(channels)} with {file.name}" for channels, file in kinds.items())
+        raise InputError(f"the recordings have different channels: {listing(examples, 3, '; ')}")
+
+
+def _entry(paths: tuple[Path, ...], fields: dict[str, str]) -> Entry:
+    rate = fields.get("sample_rate")
+    return Entry(
+        paths=paths,
+        label=fields.get("label"),
+        condition=fields.get("condition") or fields.get("rpm", ""),
+        sample_rate=positive_number(rate, f"{paths[0]}: sample_rate") if rate else None,
+        rpm=speed(fields.get("rpm", ""), f"{paths[0]}: rpm"),
+    )
+
+
+def _expression(pattern: str, lazy_fields: str, lazy_stars: str) -> re.Pattern[str]:
+    """The pattern as a regular expression. Given "?", its fields or stars take the least text."""
     pieces, seen = [], set()
-    for i, piece in enumerate(re.split(r"\{(\w*)\}", pattern.replace("\\", "/"))):
+    parts = re.split(r"(\{[\w:]*\}|\*)", pattern.replace("\\", "/"))
+    for i, part in enumerate(parts):
+        field, _, kind = part.strip("{}").partition(":")
         if i % 2 == 0:
-            pieces.append(re.escape(piece).replace(r"\*", "[^/]*"))
-        elif piece not in _FIELDS:
-            raise InputError(f"unknown field {{{piece}}} in the pattern; use {listing(_FIELDS)}")
+            pieces.append(re.escape(part))
+        elif part == "*":
+            pieces.append(f"[^/]*{lazy_stars}")
+        elif part == "{:word}":
+            pieces.append(_WORD + lazy_stars)
+        elif field not in _FIELDS or kind not in ("", "word"):
+            raise InputError(f"unknown field {part} in the pattern; use {listing(_FIELDS)}")
+        elif field in seen:
+            pieces.append(f"(?P={field})")
         else:
-            text = r"\d+(?:\.\d+)?" if piece in ("sample_rate", "rpm") else "[^/]+?"
-            pieces.append(f"(?P={piece})" if piece in seen else f"(?P<{piece}>{text})")
-            seen.add(piece)
-    if not seen & {"condition", "rpm"}:
-        raise InputError("the pattern needs a field {condition}, or {rpm} to serve as one")
+            text = (_WORD if kind else "[^/]+") + lazy_fields
+            if field in ("sample_rate", "rpm"):
+                # Right after another field, a number takes all its digits: ib600 is not ib60 and 0.
+                text = r"(?<!\d)(?<!\d\.)" * (not parts[i - 1]) + r"\d+(?:\.\d+)?"
+            pieces.append(f"(?P<{field}>{text})")
+            seen.add(field)
     return re.compile(f"(?:^|/){''.join(pieces)}$", re.IGNORECASE)
 
 
-def _cwru(files: list[Path]) -> list[Entry]:
+def cwru(files: list[Path]) -> list[Entry]:
     known = {n: (label, load) for label, ns in _CWRU_NUMBERS.items() for load, n in enumerate(ns)}
     entries = []
     for file in (file for file in files if file.suffix.lower() == ".mat"):
@@ -161,7 +133,7 @@ def _cwru(files: list[Path]) -> list[Entry]:
     return entries
 
 
-def _phm(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
+def phm2024(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
     codes = _phm_codes(labels) if labels else {}
     entries = []
     for folder in dict.fromkeys(file.parent for file in files if file.name in PHM_FILES):
@@ -182,7 +154,7 @@ def _phm(root: Path, files: list[Path], labels: Path | None) -> list[Entry]:
 
 def _phm_codes(path: Path) -> dict[int, str]:
     codes = {}
-    for place, row in read_table(path, "sample_number"):
+    for place, row in read_table(path, "sample_number").rows():
         cells = row["sample_number"], row.get("faultcode") or row.get("fault_code", "")
         sample, code = (re.fullmatch(r"(?i)(?:sample|type)?[ _]?(\d+)", cell) for cell in cells)
         if not sample or not code:

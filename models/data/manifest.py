@@ -1,24 +1,51 @@
 """The manifest: a table with one row per recording."""
 
-import csv
-import io
 import math
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import InputError, listing
-from ..files import csv_bytes, unguarded, write_file
+from ..files import PathLike, csv_bytes, write_file
+from .tables import WORKBOOKS, StoredNumber, has_column, read_table
 
-COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm")
-MAX_MANIFEST_BYTES = 64 * 2**20
-_LINES_TO_HEADER = 100
-_Lines = list[tuple[str, list[str]]]
+
+class Geometry(NamedTuple):
+    """A bearing's fault frequencies in orders, that is, per revolution of the shaft."""
+
+    bpfo: float
+    """Ball pass frequency of the outer race."""
+    bpfi: float
+    """Ball pass frequency of the inner race."""
+    bsf: float | None = None
+    """Ball spin frequency. A fault on a rolling element strikes twice in each of its turns."""
+
+
+COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm", *Geometry._fields)
+MAX_ORDER = 100
+# Other names of the columns, which can mean nothing else.
+_SYNONYMS = {
+    **dict.fromkeys(["fs", "sr", "samplerate", "sampling_rate", "samplingrate"], "sample_rate"),
+    **dict.fromkeys(["sample_frequency", "sampling_frequency", "sampling_freq"], "sample_rate"),
+    "channel": "channels",
+    "labels": "label",
+    "conditions": "condition",
+}
+# These may stand for a column, but also for something else, such as a train's speed in km/h.
+_DOUBTFUL = {"rate": "sample_rate"} | dict.fromkeys(
+    ["speed", "shaft_speed", "motor_speed", "rotation_speed", "rotational_speed"], "rpm"
+)
+_UNITS = {
+    "sample_rate": ("hz", "1/s", "s/s", "sps", "samples/s"),
+    "rpm": ("rpm", "r/min", "1/min", "u/min", "rev/min"),
+    **dict.fromkeys(Geometry._fields, ("order", "orders", "x")),
+}
 
 
 @dataclass(frozen=True)
@@ -33,68 +60,58 @@ class Entry:
     rpm: float | str | None = None
     name: str = ""
     """The path as the user wrote it, for messages and results."""
-
-
-def read_table(path: Path, key: str) -> list[tuple[str, dict[str, str]]]:
-    """The rows below the header that has the column `key`, each with its place for messages.
-
-    Column names come back in lower case, with underscores for spaces.
-    """
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise InputError(f"{path} is over {MAX_MANIFEST_BYTES >> 20} MiB, too large for a manifest")
-    try:
-        rows = _below_header(path.read_text(encoding="utf-8-sig"), key, str(path))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'") from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not a readable table: {error}") from None
-    if rows is None:
-        raise InputError(f"{path} has no header row with a column {key!r}")
-    return _rows(*rows)
+    geometry: Geometry | None = None
 
 
 def is_manifest(path: Path) -> bool:
     """Whether a file has a manifest's header, which tells it from a recording in text."""
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file, suppress(csv.Error):
-        return _below_header(file.read(2**16), "path", "") is not None
-    return False
-
-
-def _below_header(text: str, key: str, name: str) -> tuple[list[str], _Lines] | None:
-    for separator in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        for cells in islice(reader, _LINES_TO_HEADER):
-            header = [re.sub(r"[\s-]+", "_", cell.strip().casefold()) for cell in cells]
-            if key in header:
-                return header, [(f"{name}, line {reader.line_num}", cells) for cells in reader]
-    return None
-
-
-def _rows(header: list[str], lines: _Lines) -> list[tuple[str, dict[str, str]]]:
-    rows = []
-    for place, raw in lines:
-        cells = [unguarded(cell.strip()) for cell in raw]
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{place} has {len(cells)} cells under {len(header)} column names. "
-                "Put quotes around a value that holds the separator"
-            )
-        if twice := [name for name in COLUMNS if header.count(name) > 1]:
-            raise InputError(f"{place}: the header has the column {twice[0]!r} twice")
-        if any(cells):
-            rows.append((place, dict(zip(header, cells + [""] * len(header), strict=False))))
-    return rows
+    return has_column(path, "path")
 
 
 def read_manifest(path: Path) -> list[Entry]:
-    entries = [_entry(path.parent, place, row) for place, row in read_table(path, "path")]
+    table = read_table(path, "path")
+    header = [_column_meant(name, table.header, path) for name in table.header]
+    if twice := [name for name in COLUMNS if header.count(name) > 1]:
+        raise InputError(f"{path}: the header has the column {twice[0]!r} twice")
+    entries = [_entry(path.parent, *row) for row in replace(table, header=header).rows()]
     if not entries:
         raise InputError(f"{path} lists no recordings")
     return entries
+
+
+def read_manifests(paths: PathLike | Sequence[PathLike]) -> list[Entry]:
+    """The rows of one manifest or several. Conditions of the same name become one."""
+    several = paths if isinstance(paths, list | tuple) else [paths]
+    distinct = {Path(str(path)).resolve(): Path(str(path)) for path in several}
+    tables = {path: read_manifest(path) for path in distinct.values()}
+    listed = Counter(name for entries in tables.values() for name in {e.name for e in entries})
+    # Results name each recording, so a name that two manifests use gets its folder in front.
+    return [
+        replace(entry, name=(path.parent / entry.name).as_posix())
+        if listed[entry.name] > 1
+        else entry
+        for path, entries in tables.items()
+        for entry in entries
+    ]
+
+
+def _column_meant(name: str, header: Sequence[str], path: Path) -> str:
+    """The manifest's column that a name stands for. Any other name is the user's own, and stays."""
+    match = re.fullmatch(r"(.+?)(?:_?[\[(](.*)[\])]|_(?:in_)?(k?hz|rpm)|_?/_?(k?hz))?", name)
+    base, unit = (match[1], match[2] or match[3] or match[4]) if match else ("", None)
+    known = _SYNONYMS.get(base, base if base in COLUMNS else None)
+    misspelt = get_close_matches(base, COLUMNS, 1, cutoff=0.92)
+    meant = known or _DOUBTFUL.get(base) or next(iter(misspelt), None)
+    if meant is None or meant in header or unit in ("km/h", "m/s", "mph"):
+        return name
+    units = _UNITS.get(meant)
+    if (units and unit in units) or (known and not (units and unit)):
+        return meant
+    raise InputError(
+        f"{path}: does the column {name!r} mean {meant!r}? If so, name it that"
+        + (f" and give it in the unit {units[0]!r}" if units else "")
+        + ". If not, give it another name"
+    )
 
 
 def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
@@ -110,25 +127,84 @@ def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
         channels=names(row.get("channels", "")),
         rpm=speed(row.get("rpm", ""), f"{place}: rpm"),
         name=row["path"],
+        geometry=_geometry([row.get(name, "") for name in Geometry._fields], f"{place}: "),
     )
 
 
 def described(
-    sample_rate: float | None, channels: str | Sequence[str], rpm: float | str | None
-) -> Entry:
-    """An entry without files, from the options that stand in for a manifest's columns."""
+    sample_rate: float | None = None,
+    channels: str | Sequence[str] = (),
+    rpm: float | str | None = None,
+    bpfo: float | None = None,
+    bpfi: float | None = None,
+    bsf: float | None = None,
+) -> dict[str, Any]:
+    """The fields of an entry that are given by options, in place of a manifest's columns."""
     if sample_rate is not None:
         sample_rate = positive_number(f"{sample_rate:f}", "--sample-rate")
-    return Entry(
-        paths=(),
-        sample_rate=sample_rate,
-        channels=names(channels if isinstance(channels, str) else "|".join(channels)),
-        rpm=None if rpm is None else speed(rpm if isinstance(rpm, str) else f"{rpm:f}", "--rpm"),
-    )
+    orders = ["" if order is None else str(order) for order in (bpfo, bpfi, bsf)]
+    given = {
+        "sample_rate": sample_rate,
+        "channels": names(channels if isinstance(channels, str) else "|".join(channels)),
+        "rpm": None if rpm is None else speed(rpm if isinstance(rpm, str) else f"{rpm:f}", "--rpm"),
+        "geometry": _geometry(orders, "--"),
+    }
+    return {field: value for field, value in given.items() if value}
+
+
+def entries_of(
+    files: PathLike | Sequence[PathLike], given: dict[str, Any], condition: str | Sequence[str] = ()
+) -> list[Entry]:
+    """The entries of recordings and manifests, with the fields that `described` gives."""
+    several = files if isinstance(files, list | tuple) else [files]
+    entries = [entry for name in several for entry in _entries_in(str(name), given)]
+    wanted = find_conditions(entries, condition) if condition else None
+    return [entry for entry in entries if wanted is None or entry.condition in wanted]
+
+
+def _entries_in(name: str, given: dict[str, Any]) -> list[Entry]:
+    if not is_manifest(Path(name)):
+        paths = (name,) if Path(name).is_file() else names(name)
+        return [Entry(tuple(map(Path, paths or [name])), name=name, **given)]
+    entries = read_manifest(Path(name))
+    for field, value in given.items():
+        if other := [e.name for e in entries if getattr(e, field) not in (value, None, ())]:
+            raise InputError(
+                f"{name} gives {listing(other, 3)} another {field} than the option does. "
+                "Keep one of the two"
+            )
+    return [replace(entry, **given) for entry in entries]
+
+
+def _geometry(cells: Sequence[str], prefix: str) -> Geometry | None:
+    if not any(cells):
+        return None
+    orders = {}
+    for name, cell in zip(Geometry._fields, cells, strict=True):
+        if not cell and name != "bsf":
+            raise InputError(f"{prefix}{name} is missing: a geometry needs both bpfo and bpfi")
+        if cell:
+            orders[name] = _float(cell)
+            if not 0 < orders[name] <= MAX_ORDER:
+                raise InputError(
+                    f"{prefix}{name} must be an order above 0 and at most {MAX_ORDER}, but is "
+                    f"{cell!r}. Divide a frequency in Hz by the shaft's revolutions per second"
+                )
+    if orders["bpfo"] > orders["bpfi"]:
+        raise InputError(f"{prefix}bpfo is above bpfi, as in no bearing. Are the two swapped?")
+    return Geometry(**orders)
+
+
+def _float(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def _text(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell)
+    # Composed, since macOS and Windows write the same accented letter differently.
+    return unicodedata.normalize("NFC", str(cell))
 
 
 def names(cell: str) -> tuple[str, ...]:
@@ -136,15 +212,12 @@ def names(cell: str) -> tuple[str, ...]:
 
 
 def positive_number(cell: str, what: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell):
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) and not isinstance(cell, StoredNumber):
         raise InputError(
             f"{what} {cell!r} may hold a thousands separator or a decimal mark. "
             f"Write {re.sub('[.,]', '', cell)}, or {cell.replace(',', '.')}0"
         )
-    try:
-        number = float(cell.replace(",", "."))
-    except ValueError:
-        number = math.nan
+    number = _float(cell)
     if not 0 < number < math.inf:
         raise InputError(f"{what} must be a positive number without a unit, but is {cell!r}")
     return number
@@ -168,8 +241,12 @@ def check_spelling(what: str, values: Iterable[str]) -> None:
     """Two spellings of one name would split a class, or leave recordings out of a condition."""
     spellings: dict[str, str] = {}
     for value in values:
-        if (other := spellings.setdefault(value.casefold(), value)) != value:
-            raise InputError(f"the {what} {other!r} and {value!r} differ only in letter case")
+        key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", value).casefold()).rstrip(".")
+        if (other := spellings.setdefault(key, value)) != value:
+            raise InputError(
+                f"the {what} {other!r} and {value!r} differ only in letter case, "
+                "spacing or a full stop"
+            )
 
 
 def natural_order(name: str | Path) -> list[str | int]:
@@ -192,6 +269,8 @@ def find_conditions(entries: Sequence[Entry], wanted: str | Sequence[str]) -> tu
 
 
 def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+    if path.suffix.lower() in WORKBOOKS:
+        raise InputError(f"{path}: a manifest is written as CSV, so name it .csv")
     folder = path.resolve().parent
     rows = [
         [
@@ -201,10 +280,12 @@ def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
             _cell(entry.sample_rate),
             "|".join(entry.channels),
             _cell(entry.rpm),
+            *(entry.geometry or [None] * len(Geometry._fields)),
         ]
         for entry in entries
     ]
-    write_file(path, csv_bytes([COLUMNS, *rows]))
+    width = None if any(row[-3] for row in rows) else -len(Geometry._fields)
+    write_file(path, csv_bytes(row[:width] for row in (COLUMNS, *rows)))
 
 
 def _cell(value: float | str | None) -> str | None:

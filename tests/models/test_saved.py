@@ -1,0 +1,81 @@
+"""What version 0.1.0 saved still opens, and gives the same numbers. See saved/make.py."""
+
+import csv
+import os
+import tarfile
+from pathlib import Path
+
+import dstl_models
+import pytest
+from dstl_models import InputError
+
+OPTIONS = {"steps": 12, "pretrain_steps": 12, "window": 1024, "stride": 512, "batch_size": 8}
+# The tables hold four decimals.
+ROUNDING = 1e-4
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with tarfile.open(Path(__file__).parent / "saved" / "v0.1.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        *(f"runs/{method}" for method in ("orders", "lmmd", "dstln", "commda")),
+        "sweep/1_to_11/orders_on_spectra/seed_0",
+    ],
+)
+def test_a_model_gives_the_same_probabilities(saved, run):
+    diagnoses = dstl_models.predict(saved / run, saved / "recordings/manifest.csv", condition="11")
+    for diagnosis, row in zip(diagnoses, rows(saved / run / "predictions.csv"), strict=True):
+        expected = {name[2:]: float(p) for name, p in row.items() if name.startswith("p_")}
+        assert diagnosis.probabilities == pytest.approx(expected, abs=ROUNDING)
+    confidences = [window.confidence for d in diagnoses for window in d.windows]
+    expected = [float(row["confidence"]) for row in rows(saved / run / "windows.csv")]
+    assert confidences == pytest.approx(expected, abs=ROUNDING)
+
+
+def resume(saved):
+    manifest = saved / "recordings/manifest.csv"
+    return dstl_models.sweep(
+        manifest, out=saved / "sweep", pairs=["1:11"], runs=1, workers=0, **OPTIONS
+    )
+
+
+def test_a_sweep_resumes_without_training(saved):
+    for path in (saved / "recordings").iterdir():
+        path.touch()  # As copying does.
+    before = {path: path.stat().st_mtime_ns for path in saved.glob("sweep/*/*/*/*")}
+    accuracies = [float(row["target_test_accuracy"]) for row in rows(saved / "sweep/results.csv")]
+    assert [result.target_test_accuracy for result in resume(saved).results] == accuracies
+    assert len(before) == 8 and before == {path: path.stat().st_mtime_ns for path in before}
+
+
+@pytest.mark.parametrize("has_checksums", [False, True])
+@pytest.mark.parametrize("name", ["normal_1.mat", "outer_11.mat"], ids=["source", "target"])
+def test_a_sweep_notices_another_recording_of_the_same_size(saved, name, has_checksums):
+    if has_checksums:
+        resume(saved)
+    path = saved / "recordings" / name
+    before, content = path.stat(), path.read_bytes()
+    # The samples end the file. Two stretches of them change places.
+    path.write_bytes(content[:-20_000] + content[-8000:] + content[-20_000:-8000])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match="run with other recordings"):
+        resume(saved)
+
+
+@pytest.mark.parametrize("name", ["summary.md", "results.csv"])
+def test_a_sweep_keeps_a_table_that_someone_added_to(saved, name):
+    path = saved / "sweep" / name
+    path.write_text(edited := path.read_text("utf-8") + "My notes\n", "utf-8")
+    with pytest.raises(InputError, match="not as a sweep wrote it"):
+        resume(saved)
+    assert path.read_text("utf-8") == edited
