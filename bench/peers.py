@@ -1,9 +1,10 @@
-"""Installable libraries that have one of our losses. `pip install ".[peers]"` brings them.
+"""Installable libraries that have one of our ops. `pip install ".[peers]"` brings them.
 
-Each is set to five Gaussians at the bandwidths of our default, so it does the same job.
+Each loss is set to five Gaussians at the bandwidths of our default, so it does the same job.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ Loss = Callable[..., Tensor]
 # Past these sizes a peer needs gigabytes, or takes many times as long as the fastest rival.
 MOST_PAIRS = 5e6  # N², for those that keep a matrix per Gaussian
 MOST_DIFFERENCES = 4e8  # N²d, for KeOps on a CPU
+MOST_PERMUTED_PAIRS = 1e9  # N² × permutations, for a test that reorders K for each
 
 
 def pytorch_adapt(op: str) -> Loss:
@@ -84,3 +86,16 @@ def installed(op: str, rows: int, width: int) -> dict[str, Peer]:
         for name, peer in PEERS.items()
         if op in peer.ops and fits(name) and all(map(find_spec, peer.modules))
     }
+
+
+def has_alibi_detect(rows: int, permutations: int) -> bool:
+    fits = ON_GPU or rows**2 * permutations <= MOST_PERMUTED_PAIRS
+    return fits and rows**2 <= MOST_PAIRS and find_spec("alibi_detect") is not None
+
+
+def alibi_detect(source: Tensor, target: Tensor, permutations: int) -> Callable[[], object]:
+    """With its default of one Gaussian. What it prepares from the source alone is not timed."""
+    detector = import_module("alibi_detect.cd").MMDDrift(
+        source.cpu().numpy(), "pytorch", n_permutations=permutations, device=source.device.type
+    )
+    return partial(detector.predict, target.cpu().numpy())

@@ -8,11 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, pad
 
 Distances = Callable[[Tensor], Tensor]
+
+# Past this many rows the median is that of a draw, as ours is.
+EXACT_MEDIAN_ROWS = 2048
+# The side of a tile of the two-sample test, which on a CPU stays in cache.
+TILE_ROWS = {"cpu": 512, "cuda": 4096}
 
 
 def broadcast_distances(z: Tensor) -> Tensor:
@@ -96,6 +102,112 @@ def dual_coral(source: Tensor, target: Tensor) -> Tensor:
 
 def cor_mmd(source: Tensor, target: Tensor, distances: Distances = gram_distances) -> Tensor:
     return coral(source, target) + mk_mmd(source, target, distances)
+
+
+def _roots(z: Tensor) -> Tensor:
+    """The clamp keeps the slope of the square root finite on the diagonal."""
+    return gram_distances(z).clamp(min=1e-8).sqrt()
+
+
+@torch.library.custom_op("rivals::kth_smallest", mutates_args=())
+def kth_smallest(values: Tensor, k: int) -> Tensor:
+    """Counted from 0. On a CPU, NumPy's vectorised selection is far quicker than torch's."""
+    if values.is_cpu:
+        return torch.tensor(np.partition(values.numpy(), k)[k])
+    return values.sort().values[k].clone()
+
+
+kth_smallest.register_fake(lambda values, k: values.new_empty(()))
+
+
+def median_of_pairs(distances: Tensor) -> Tensor:
+    """For an even number of rows. Two triangles fold into one block, so no pair comes twice."""
+    distances, half = distances.detach(), len(distances) // 2
+    index = torch.arange(half, device=distances.device)
+    folded = torch.where(index[:, None] < index, distances[:half, :half], distances[half:, half:])
+    values = torch.cat([folded, distances[:half, half:]]).flatten()
+    # The smallest `half` of them are the diagonal.
+    return kth_smallest(values, half + (len(values) - half - 1) // 2)
+
+
+def laplace(z: Tensor) -> Tensor:
+    return torch.exp(_roots(z) * -bandwidth(z).rsqrt())
+
+
+def rational_quadratic(z: Tensor) -> Tensor:
+    mean = bandwidth(z)
+    return mean / (mean + gram_distances(z))
+
+
+def energy(z: Tensor) -> Tensor:
+    return -_roots(z)
+
+
+def polynomial(z: Tensor) -> Tensor:
+    return torch.addmm(z.new_ones(()), z, z.T, alpha=1 / z.shape[1]) ** 3
+
+
+def median_gaussian(z: Tensor) -> Tensor:
+    distances = gram_distances(z)
+    return torch.exp(distances * (-1 / median_of_pairs(distances)))
+
+
+def mmd_with(kernel: Callable[[Tensor], Tensor], source: Tensor, target: Tensor) -> Tensor:
+    return domain_form(kernel(torch.cat([source, target])), source, target)
+
+
+def gaussian_tile(products: Tensor, row_terms: Tensor, column_terms: Tensor) -> Tensor:
+    """Five Gaussians in place, where the three terms add up to the widest one's exponent."""
+    term = products.add_(row_terms[:, None]).add_(column_terms).exp_()
+    total = term.clone()
+    for _ in range(4):
+        total += term.square_()
+    return total
+
+
+def _memberships(n: int, rows: int, permutations: int, device: torch.device) -> Tensor:
+    """[1 + permutations, rows], true for the n rows that count as the source. Row 0 is as given."""
+    if device.type == "cpu":  # where a shuffle is quicker than a sort
+        orders = torch.empty(1 + permutations, rows, dtype=torch.int32)
+        for order in orders[1:]:
+            torch.randperm(rows, out=order)
+    else:
+        orders = torch.rand(1 + permutations, rows, device=device).argsort(1)
+    orders[0] = torch.arange(rows, device=device)
+    return orders < n
+
+
+def mmd_test(
+    source: Tensor, target: Tensor, permutations: int, tile: Callable[..., Tensor] = gaussian_tile
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Multiplies each tile of K's upper triangle into all permutations at once."""
+    z, n, m = torch.cat([source, target]), len(source), len(target)
+    drawn = z if n + m <= EXACT_MEDIAN_ROWS else z[torch.randperm(n + m)[:EXACT_MEDIAN_ROWS]]
+    z = z * (0.5 / median_of_pairs(gram_distances(drawn))).sqrt()
+    members = _memberships(n, n + m, permutations, z.device).to(z.dtype)
+    degrees, count = z.new_zeros(n + m), -(-(n + m) // TILE_ROWS[z.device.type])
+    split = z, -0.5 * z.square().sum(1), members.T, degrees
+    blocks = list(zip(*(x.tensor_split(count) for x in split), strict=True))
+
+    within_source = z.new_zeros(1 + permutations, dtype=torch.float64)
+    for i, (x, x_terms, x_members, x_degrees) in enumerate(blocks):
+        sums = z.new_zeros(1 + permutations, len(x))
+        for y, y_terms, y_members, y_degrees in blocks[i:]:
+            kernel = tile(x @ y.T, x_terms, y_terms)
+            if y is x:
+                kernel.triu_(1)
+            sums.addmm_(y_members.T, kernel.T)
+            x_degrees += kernel.sum(1)
+            y_degrees += kernel.sum(0)
+        within_source += 2 * sums.mul_(x_members.T).sum(1)
+
+    # Without their mean, the degrees can be summed in float32.
+    mean = degrees.mean()
+    from_source = (members @ (degrees - mean)).double() + n * mean.double()
+    within_target = degrees.double().sum() - 2 * from_source + within_source
+    between = (from_source - within_source) / (n * m)
+    found = (within_source / (n * (n - 1)) + within_target / (m * (m - 1)) - 2 * between).cpu()
+    return found[0], (found >= found[0]).double().mean(), found[1:]
 
 
 class _HandGradient(torch.autograd.Function):

@@ -8,16 +8,13 @@ from typing import Any
 import pytest
 import torch
 from harness import machine
-from harness.race import Contender, compiled
-from harness.results import IN_COMPILE, OURS, SPREAD_OUT, Timing
+from harness.race import RIVAL_TOLERANCE, Contender, compiled, errors_above
+from harness.results import IN_COMPILE, ON_TRITON, OURS, SPREAD_OUT, Timing
 from torch import Tensor
 from workloads.cases import CASES, OTHER_SETTINGS, SETTINGS, Case, Setting
 from workloads.ops import OPS, Call, Function
 
 import dstl_ops
-
-# In full precision, a rival that is further than this from float64 computes something else.
-RIVAL_TOLERANCE = 1e-2
 
 
 def with_cuda_graphs(function: Function) -> Function:
@@ -66,7 +63,7 @@ def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
             )
     if machine.GPU_PLAN:
         on_triton = dstl_ops.use_backend("triton")(step(op.ours))
-        yield "dstl_ops on Triton", Contender(on_triton, "ours", compiles=True)
+        yield ON_TRITON, Contender(on_triton, "ours", compiles=True)
 
 
 def inaccuracies(setting: Setting, timings: dict[str, Timing]) -> list[str]:
@@ -75,12 +72,7 @@ def inaccuracies(setting: Setting, timings: dict[str, Timing]) -> list[str]:
     if "eager" in timings and setting.dtype.itemsize >= 4:
         ours = max(ours, 2 * (timings["eager"].error or 0))
     rivals = RIVAL_TOLERANCE if setting.tolerance <= Setting.tolerance else None
-    bounds = {name: ours if x.role == "ours" else rivals for name, x in timings.items()}
-    return [
-        f"{name} has an error of {x.error:.1e}, above {bound:.1e}"
-        for name, x in timings.items()
-        if (bound := bounds[name]) and x.error is not None and not x.error <= bound
-    ]
+    return errors_above(lambda x: ours if x.role == "ours" else rivals, timings)
 
 
 @pytest.mark.parametrize(

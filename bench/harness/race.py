@@ -19,6 +19,8 @@ TURN_SECONDS = 0.02
 LEAST_TURNS, LEAST_SECONDS, MOST_SECONDS = 3, 0.1 if machine.ON_GPU else 0.3, 1.5
 # mode="reduce-overhead" records its CUDA graphs in the second call, and replays from the third.
 FURTHER_WARM_UPS = 3 if machine.ON_GPU else 0
+# In full precision, a rival that is further than this from float64 computes something else.
+RIVAL_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Contender:
     is_comparable: bool = True
     """Whether `step` returns the same tensors as the truth, up to rounding."""
     shows_memory: bool = False
+    runs_once: bool = False
+    """For a very long call: the first one gives both the time and the memory."""
 
 
 @dataclass
@@ -75,6 +79,14 @@ def relative_error(found: Sequence[Tensor], truth: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).norm() / torch.stack([x.norm() for x in truth]).norm())
 
 
+def errors_above(bound: Callable[[Timing], float | None], timings: dict[str, Timing]) -> list[str]:
+    return [
+        f"{name} has an error of {x.error:.1e}, above {most:.1e}"
+        for name, x in timings.items()
+        if (most := bound(x)) and x.error is not None and not x.error <= most
+    ]
+
+
 def race(
     contenders: dict[str, Contender], truth: Sequence[Tensor] | None
 ) -> tuple[dict[str, Timing], list[str]]:
@@ -93,6 +105,11 @@ def race(
 
     for name, entry in list(entries.items()):
         with dropping_on_error(name):
+            if entry.contender.runs_once:
+                memory = machine.peak_bytes(entry.take_turn)
+                timings[name] = Timing(entry.contender.role, median(entry.samples), None, memory)
+                del entries[name]
+                continue
             if truth is not None and entry.contender.is_comparable:
                 entry.error = relative_error(entry.contender.step(), truth)
             else:

@@ -9,6 +9,7 @@ from typing import Literal
 DEFAULT_FILE = Path(__file__).resolve().parents[2] / "build" / "bench.jsonl"
 
 OURS, SPREAD_OUT, IN_COMPILE = "dstl_ops", "dstl_ops, spread out", "dstl_ops in compile"
+ON_TRITON, ONE_RANK, TWO_RANKS = "dstl_ops on Triton", "one rank", "two ranks"
 
 # The speed-up is over the fastest "rival". A "derived" contender is PyTorch with our own algebra,
 # which a second figure includes. Any "other" is only shown.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import TypeVar
 
-from .results import IN_COMPILE, OURS, SPREAD_OUT, Row, Timing
+from .results import IN_COMPILE, ONE_RANK, OURS, SPREAD_OUT, TWO_RANKS, Row, Timing
 
 Key = TypeVar("Key", bound=Hashable)
 Cells = dict[str, str]  # by heading
@@ -81,10 +81,11 @@ def headline(rows: Sequence[Row]) -> str:
 
 
 def own_ratios(rows: Sequence[Row]) -> str:
-    """Our time over our own time, where an input or a way to call should cost nothing more."""
+    """Our time over our own time, on another input or with another way to call."""
     comparisons = {
         "collapsed over spread out": (OURS, SPREAD_OUT),
         "inside torch.compile over eager": (IN_COMPILE, OURS),
+        "one rank over two ranks": (ONE_RANK, TWO_RANKS),
     }
     lines = []
     for title, names in comparisons.items():

@@ -71,6 +71,10 @@ class Case:
 
 MMDS = ["lmmd", "mk_mmd", "jmmd"]
 LOSSES = [*MMDS, "coral", "cor_mmd"]
+KERNELS = [
+    f"{name} kernel"
+    for name in ("Laplace", "rational quadratic", "energy", "polynomial", "median Gaussian")
+]
 STEP, LAYER = "sa_convlstm_step", "SAConvLSTM1d"
 
 TRAINED = [(rows, rows, 256) for rows in (32, 128, 320, 768)]
@@ -79,6 +83,8 @@ COLLAPSED = [((32, 32, 256), 3), ((512, 512, 256), 3), ((512, 512, 2048), 2)]
 RANDOM = [(32, 32, 256), (64, 20, 500), (32, 32, 2048), (129, 255, 1001), (512, 512, 256)]
 RANDOM += [(1000, 777, 2048), (4096, 4096, 64)]
 LARGEST = (4096, 4096, 2048)
+# Small, wide and tall. The median is exact in all three, so that its gradient can be compared.
+KERNEL_SHAPES = [(32, 32, 256), (512, 512, 1024), (1024, 1024, 64)]
 # B, H, L
 STEPS = [(64, 20, 64), (8, 20, 64), (17, 33, 301), (32, 32, 512), (64, 64, 2048)]
 # B, T, C, L, H, K, stride. The first two are DSTLN's.
@@ -108,6 +114,12 @@ def _untuned() -> Iterator[Case]:
     for _ in range(8):
         yield Case(STEP, (draw(2, 128), draw(4, 128), draw(16, 1024)))
     yield from EXTREMES
+
+
+def _kernel_cases() -> Iterator[Case]:
+    for op in KERNELS:
+        for shape in reversed(KERNEL_SHAPES):
+            yield Case(op, shape, rank=MAIN if shape == KERNEL_SHAPES[-1] else REST)
 
 
 def _cpu_cases() -> Iterator[Case]:
@@ -166,4 +178,4 @@ def _gpu_cases() -> Iterator[Case]:
     yield Case(LAYER, LAYERS[-1], setting="TF32")
 
 
-CASES = list(_gpu_cases() if machine.GPU_PLAN else _cpu_cases())
+CASES = [*(_gpu_cases() if machine.GPU_PLAN else _cpu_cases()), *_kernel_cases()]

@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import dstl_ops
+from dstl_ops import kernels
 
 from . import features
-from .cases import LAYER, LOSSES, SETTINGS, STEP, Case
+from .cases import KERNELS, LAYER, LOSSES, SETTINGS, STEP, Case
 
 Function = Callable[..., Any]
 
@@ -146,6 +147,20 @@ def _loss(name: str) -> Op:
     return Op(ours, plain, _loss_call, _describe_loss, _loss_work, _loss_extras, _loss_fits)
 
 
+def _with_kernel(kernel: Any, plain_kernel: Function) -> Op:
+    ours, plain = partial(dstl_ops.mk_mmd, kernel=kernel), partial(rivals.mmd_with, plain_kernel)
+    return Op(ours, plain, _loss_call, _describe_loss, _loss_work)
+
+
+_KERNEL_OPS = [
+    _with_kernel(kernels.Laplace(), rivals.laplace),
+    _with_kernel(kernels.RationalQuadratic(), rivals.rational_quadratic),
+    _with_kernel(kernels.Energy(), rivals.energy),
+    _with_kernel(kernels.Polynomial(), rivals.polynomial),
+    _with_kernel(kernels.Gaussian("median"), rivals.median_gaussian),
+]
+
+
 def _step_call(case: Case) -> Call:
     batch, channels, length = case.shape
     sizes = (batch, 4 * channels, length), case.shape, (4, 2, 7)
@@ -177,6 +192,7 @@ def _describe_sizes(template: str, case: Case) -> str:
 
 OPS = {
     **{name: _loss(name) for name in LOSSES},
+    **dict(zip(KERNELS, _KERNEL_OPS, strict=True)),
     STEP: Op(
         dstl_ops.sa_convlstm_step,
         rivals.step,
