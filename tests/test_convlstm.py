@@ -82,6 +82,16 @@ def test_threads_and_panels(device, threads, count, arguments):
     torch.testing.assert_close(check(device, *arguments), check(device, *arguments), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("spike", [100, 1000, 32767])
+@pytest.mark.parametrize(("index", "taps", "stride"), [(0, 32, 8), (0, 3, 1), (5, 3, 1)])
+def test_a_spike_in_the_input_or_the_state_spares_its_neighbours(
+    device, index, taps, stride, spike
+):
+    call, inputs = make((2, 2, 2, 100), 4, taps, stride, state=True)
+    inputs[index][0, 1, 0, 10] = spike
+    assert_close_to_oracle(call, partial(oracle_layer, stride), inputs, device)
+
+
 def test_input_without_gradient(device):
     call, inputs = make((2, 2, 21, 19), 3, 3)
     frames, *parameters = (x.to(device) for x in inputs)

@@ -6,6 +6,8 @@ from cases import VARIANTS, assert_accurate, clustered, make
 from hypothesis import given
 from hypothesis import strategies as st
 
+import dstl_ops
+
 pytestmark = pytest.mark.parametrize("backend_name", ["cpu-avx512", "cpu-avx2", "cpu-baseline"])
 
 
@@ -16,6 +18,19 @@ def test_coral_of_many_narrow_rows(device, threads, width, dtype):
     case = make("coral", 20_001, 4_999, width, dtype=dtype)
     assert_accurate(case, device)
     assert_accurate(case.map(lambda x: x + 100), device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_step_converts_halves_as_torch_does(device, dtype):
+    """Every bit pattern goes in as a cell, and comes out times the forget gate."""
+    cell = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, 1, -1)
+    gates, weight = torch.randn(1, 4, 2**16).to(dtype), torch.randn(4, 2, 3)
+    gates[0, 0, ::2] = -200  # closes the input gate, so that tiny cells stay tiny
+    wide = dstl_ops.sa_convlstm_step(gates.float(), cell.float(), weight)
+    found = dstl_ops.sa_convlstm_step(gates, cell, weight)
+    torch.testing.assert_close(
+        found, tuple(x.to(dtype) for x in wide), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def log_uniform(least, most):

@@ -89,12 +89,22 @@ with dstl_ops.use_backend("reference"):
     assert float(run(script)) < 400
 
 
-def test_ctrl_c_stops_a_large_call():
-    """The call would take a minute or more of processor time, which other loads do not affect."""
-    script = """
+@pytest.mark.parametrize(
+    "large",
+    [
+        'losses(200_000, 32)["lmmd"]',
+        "partial(dstl_ops.mmd_test, *torch.randn(2, 60_000, 200))",
+        "partial(dstl_ops.nn.SAConvLSTM1d(1, 128, 101), torch.ones(2, 100, 1, 4000))",
+    ],
+    ids=["lmmd", "mmd_test", "layer"],
+)
+def test_ctrl_c_stops_a_large_call(large):
+    """The call would take over 20 s of processor time, which other loads do not affect."""
+    script = f"""
+from functools import partial
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.manual_seed(0)
-small, large = losses(50, 8)["lmmd"], losses(200_000, 32)["lmmd"]
+small, large = losses(50, 8)["lmmd"], {large}
 expected = small()
 
 def interrupt():

@@ -1,5 +1,5 @@
 // The entry points of the CPU kernels, of which there is one set per instruction set.
-// The SA-ConvLSTM takes float32 or float64 tensors, and one of the two throughout a call.
+// The layer takes float32 or float64 tensors, and the others take halves too.
 #pragma once
 
 #include "common/convlstm.h"
@@ -33,7 +33,8 @@ struct EntryPoints {
   double (*median)(const LossArgs&, Index block_rows, ThreadTeam);
   void (*select_subsets)(const SubsetArgs&, ThreadTeam);
   void (*step)(const GateStepArgs&, ThreadTeam);
-  void (*layer)(const ConvLstmArgs&, ThreadTeam);
+  // Returns false, and writes nothing, if float32 would be inaccurate on these values.
+  bool (*layer)(const ConvLstmArgs&, ThreadTeam);
 };
 
 #define DSTL_DECLARE_ENTRY_POINTS(isa)                                \
@@ -43,7 +44,7 @@ struct EntryPoints {
   double median(const LossArgs&, Index, ThreadTeam);                  \
   void select_subsets(const SubsetArgs&, ThreadTeam);                 \
   void step(const GateStepArgs&, ThreadTeam);                         \
-  void layer(const ConvLstmArgs&, ThreadTeam);                        \
+  bool layer(const ConvLstmArgs&, ThreadTeam);                        \
   constexpr EntryPoints kEntryPoints{                                 \
       discrepancy, sum_columns, median, select_subsets, step, layer}; \
   }

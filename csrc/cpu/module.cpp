@@ -1,5 +1,7 @@
 // dstl_ops.backends._cpu: finds the instruction sets that this CPU has, and calls their kernels.
+#include <atomic>
 #include <chrono>
+#include <thread>
 
 #include "common/arguments.h"
 #include "cpu/entry_points.h"
@@ -10,19 +12,28 @@ namespace dstl {
 namespace {
 
 // Lets Python run its signal handlers now and then, so that Ctrl-C stops a long call.
+// Only the calling thread can do that, and the others learn of it through a flag.
 class SignalPoll final : public Interruptible {
  public:
   void poll() override {
-    if (Clock::now() < due_) return;
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    due_ = Clock::now() + kInterval;
+    if (std::this_thread::get_id() == caller_ && !is_interrupted_ && Clock::now() >= due_) {
+      const py::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) {
+        error_ = std::make_exception_ptr(py::error_already_set());
+        is_interrupted_ = true;
+      }
+      due_ = Clock::now() + kInterval;
+    }
+    if (is_interrupted_) std::rethrow_exception(error_);
   }
 
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kInterval{100};
   Clock::time_point due_ = Clock::now() + kInterval;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::exception_ptr error_;
+  std::atomic<bool> is_interrupted_ = false;
 };
 
 #if defined(_OPENMP)
@@ -68,7 +79,7 @@ void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool h
     call(entry.step, threads, to_step_args(tuple));
   });
   kernels.def("layer", [=](const ConvLstmTuple& tuple, int threads) {
-    call(entry.layer, threads, to_convlstm_args(tuple));
+    return call(entry.layer, threads, to_convlstm_args(tuple));
   });
   module.attr("kernels")[isa] = kernels;
 }

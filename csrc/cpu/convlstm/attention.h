@@ -13,12 +13,15 @@ namespace dstl::DSTL_ISA {
 template <class T>
 class Attention {
  public:
+  // So many positions are read at once, and may wrap round from the end of one row into the next.
+  static constexpr Index kWrap = 4 * kLanes<T>;
+
   Attention(Index channels, Index length, Index taps, const T* weight, Scratch& scratch)
       : channels_(channels),
         length_(length),
         taps_(taps),
         margin_(round_up(taps / 2, kLanes<T>)),
-        pitch_((ceil_div(length + margin_, kLanes<T>) | 1) * kLanes<T>),
+        pitch_((ceil_div(length + kWrap + margin_, kLanes<T>) | 1) * kLanes<T>),
         weight_(weight),
         rows_(scratch.zeros<T>(kGates * kRows * pitch_ + margin_) + margin_) {}
 
@@ -63,6 +66,18 @@ class Attention {
           Bundle<T, kGates>::of([&](int gate) { return sum[gate][kMean] + sum[gate][kMax]; }));
       for (int gate = 0; gate < kGates; ++gate) store(mask(gate) + l, masks.part[gate]);
     }
+  }
+
+  // Continues each mask past its end with its own beginning.
+  void repeat_masks() const {
+    for (Index l = 0; l < kWrap; ++l)
+      for (int gate = 0; gate < kGates; ++gate) mask(gate)[length_ + l] = mask(gate)[l];
+  }
+  // Takes the gradient of that continuation back to where it came from.
+  void fold_gradient() const {
+    for (Index l = kWrap - 1; l >= 0; --l)
+      for (int gate = 0; gate < kGates; ++gate)
+        mask_gradient(gate)[l] += std::exchange(mask_gradient(gate)[length_ + l], 0);
   }
 
   void clear_gradient(Span span) const {

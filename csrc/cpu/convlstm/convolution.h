@@ -21,8 +21,9 @@ class Convolution {
   using Matrices = PointMatrices<T, kPoints>;
 
   Convolution(const FilterPlan& plan, const Matrices& filters, Index most_samples, bool backward,
-              Scratch& scratch)
+              Interruptible* caller, Scratch& scratch)
       : plan_(plan),
+        caller_(caller),
         filters_(filters),
         length_(plan.operands[kHiddenOperand].length),
         strips_(ceil_div(length_, kStripLength<T>)),
@@ -131,6 +132,7 @@ class Convolution {
     const Span strips{0, samples * strips_};
     const Index panels = strips.runs(kPanelStrips);
     for (Index i = 0; i < panels; ++i) {
+      caller_->poll();  // one sample alone can take minutes
       const Span panel = strips.part(i, panels, kBlockStrips);
       visit(panel, panel.size() * kLanes<T>);
     }
@@ -204,6 +206,7 @@ class Convolution {
   }
 
   const FilterPlan& plan_;
+  Interruptible* caller_;
   Matrices filters_;
   Index length_, strips_, pitch_;
   T *signals_, *signal_gradients_;  // [sample, signal, pitch]

@@ -27,7 +27,7 @@ class GateStep {
                const Prefetcher<T>& ahead = {}) const {
     phase([&](Span span, int) { attention_.template pool<false>(gates, span); });
     phase([&](Span span, int) {
-      attention_.convolve(span);
+      find_masks(span);
       each_cell(gates, cell, span, ahead, [=](const auto& update, Index, Index at, auto count) {
         update.next.write(next_cell + at, count);
         update.hidden().write(hidden + at, count);
@@ -41,8 +41,8 @@ class GateStep {
                 const Prefetcher<T>& ahead = {}) const {
     phase([&](Span span, int) { attention_.template pool<true>(gates, span); });
     phase([&](Span span, int thread) {
-      attention_.convolve(span);
-      attention_.clear_gradient(span);
+      find_masks(span);
+      attention_.clear_gradient({span.begin, span.end + (is_flat(span) ? kWrap : 0)});
       each_cell(
           gates, cell, span, ahead, [=, *this](const auto& update, Index l, Index at, auto count) {
             using V = decltype(update.next);
@@ -56,6 +56,7 @@ class GateStep {
               (masked[gate] * V::read(attention_.mask(gate) + l)).write(gates_gradient + at, count);
             }
           });
+      if (is_flat(span)) attention_.fold_gradient();
       attention_.finish_gradient(span, weight_gradient_ + thread * weights_);
     });
     phase([&](Span span, int) { attention_.add_pooled_gradient(gates_gradient, span); });
@@ -73,7 +74,8 @@ class GateStep {
   static constexpr double kCellOperations = 300;
 
  private:
-  static constexpr int kBundle = 4;
+  static constexpr Index kWrap = Attention<T>::kWrap;
+  static constexpr int kBundle = kWrap / kLanes<T>;
   static constexpr Index kSpanVectors = 2048 / kVectorBytes;  // so that the masks stay in L1
 
   template <class Task>
@@ -84,24 +86,41 @@ class GateStep {
     });
   }
 
+  // Whether to take all rows as one long row. Otherwise each would end in single, partly empty
+  // vectors, which for short rows are most of the time.
+  bool is_flat(Span span) const {
+    return span.size() == length_ && length_ % kWrap != 0 && channels_ * length_ >= 4 * kWrap &&
+           channels_ > 2;
+  }
+  void find_masks(Span span) const {
+    attention_.convolve(span);
+    if (is_flat(span)) attention_.repeat_masks();
+  }
+
   // visit(update, position, index in a plane of channels, how many cells)
   template <class Visit>
   DSTL_SHARED void each_cell(const T* gates, const T* cell, Span span, const Prefetcher<T>& ahead,
                              Visit visit) const {
     const Attention<T> attention = attention_;
     const Index length = length_, plane = channels_ * length;
-    for (Index row = 0; row < plane; row += length)
-      each_bundle<T, kBundle>(span, [&](auto kind, Index l, auto count) {
-        using V = decltype(kind);
-        ahead.fetch(row + l, lesser<Index>(count, V::kSize));
-        Pack<V, kGates> masked;
-        DSTL_UNROLL
-        for (int gate = 0; gate < kGates; ++gate)
-          masked[gate] =
-              V::read(gates + gate * plane + row + l, count) * V::read(attention.mask(gate) + l);
-        const CellUpdate<SimdMath<T>, V> update(masked, V::read(cell + row + l, count));
-        visit(update, l, row + l, count);
-      });
+    const bool flat = is_flat(span);
+    const Index advance = kWrap % length, advance_one = kLanes<T> % length;
+    for (Index row = 0, l = span.begin; row < (flat ? 1 : plane); row += length, l = span.begin)
+      each_bundle<T, kBundle>(
+          flat ? Span{0, plane} : Span{row + span.begin, row + span.end},
+          [&](auto kind, Index at, auto count) {
+            using V = decltype(kind);
+            ahead.fetch(at, lesser<Index>(count, V::kSize));
+            Pack<V, kGates> masked;
+            DSTL_UNROLL
+            for (int gate = 0; gate < kGates; ++gate)
+              masked[gate] =
+                  V::read(gates + gate * plane + at, count) * V::read(attention.mask(gate) + l);
+            const CellUpdate<SimdMath<T>, V> update(masked, V::read(cell + at, count));
+            visit(update, l, at, count);
+            l += V::kSize == kWrap ? advance : advance_one;
+            if (l >= length) l -= length;
+          });
   }
 
   Index channels_, length_, weights_;

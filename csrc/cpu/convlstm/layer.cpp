@@ -13,8 +13,8 @@ class Worker {
   using Matrices = typename Convolution<T, Taps>::Matrices;
 
   Worker(const ConvLstmArgs& layer, const FilterPlan& plan, const Matrices& filters,
-         Index most_samples, Scratch& scratch)
-      : convolution(plan, filters, most_samples, layer.is_backward(), scratch),
+         Index most_samples, Interruptible* caller, Scratch& scratch)
+      : convolution(plan, filters, most_samples, layer.is_backward(), caller, scratch),
         step(layer.channels, layer.length(), layer.attention_taps, (const T*)layer.value.attention,
              ThreadTeam::alone(), scratch),
         layer_(layer),
@@ -118,7 +118,7 @@ void run(const ConvLstmArgs& layer, ThreadTeam team) {
   // With fewer samples than threads, the others have nothing to do.
   std::vector<Worker<T, Taps>> workers;
   for (Index i = 0; i < lesser<Index>(team.threads, layer.batch); ++i)
-    workers.emplace_back(layer, plan, filters, group, scratch);
+    workers.emplace_back(layer, plan, filters, group, team.caller, scratch);
   const Index busy = Index(workers.size());
 
   const Index bytes = Index(cells) * sizeof(T);
@@ -155,10 +155,38 @@ void run(const ConvLstmArgs& layer, ThreadTeam team) {
   kKernels[std::min_element(std::begin(costs), std::end(costs)) - costs](layer, team);
 }
 
+float largest_magnitude(const void* values, Index count) {
+  Vector<float> largest{};
+  each_vector<float>({0, values ? count : 0}, [&](Index k, auto lanes) {
+    largest = greater(magnitude(load(static_cast<const float*>(values) + k, lanes)), largest);
+  });
+  float result = 0;
+  for (int lane = 0; lane < kLanes<float>; ++lane) result = greater(result, largest[lane]);
+  return result;
+}
+
+// Winograd's transform spreads the rounding error of a large product to neighbouring gates, which
+// that product does not even reach. Gates matter on the scale of 1, so float32 holds the documented
+// bound only while no product is much larger.
+bool needs_float64(const ConvLstmArgs& args) {
+  constexpr float kMaxProduct = 128;
+  const ConvLstmTensors& x = args.value;
+  const Index taps = kGates * args.channels * args.taps;
+  const float of_input =
+      largest_magnitude(x.input, args.batch * args.steps * args.inputs * args.input_length) *
+      largest_magnitude(x.weight_ih, taps * args.inputs);
+  const float of_state =
+      greater(1.0f, largest_magnitude(x.hidden, args.batch * args.channels * args.length())) *
+      largest_magnitude(x.weight_hh, taps * args.channels);
+  return greater(of_input, of_state) > kMaxProduct;
+}
+
 }  // namespace
 
-void layer(const ConvLstmArgs& args, ThreadTeam team) {
-  args.dtype == DType::kFloat64 ? run<double>(args, team) : run<float>(args, team);
+bool layer(const ConvLstmArgs& args, ThreadTeam team) {
+  if (args.dtype == DType::kFloat64) return run<double>(args, team), true;
+  if (needs_float64(args)) return false;
+  return run<float>(args, team), true;
 }
 
 }  // namespace dstl::DSTL_ISA

@@ -46,12 +46,12 @@ class CovarianceSum {
   }
 
   // Centres a run of rows into a matrix that has the features across.
-  void pack_by_feature(Span rows, PackedMatrix<T> to) const {
+  void pack_by_feature(Span rows, Domain domain, PackedMatrix<T> to) const {
     const Index used = round_up(features_.width, kLanes<T>);
     clear(to.from(used, 0), width_ - used, rows.size());
-    for (Index i = rows.begin; i < rows.end; ++i)
-      features_.centre_row(i, features_.mean[batch_.domain_of(i)], constants_.layer[0].scale,
-                           {0, features_.width}, to.from(0, i - rows.begin));
+    if (rows.size() > 0)
+      features_.centre_rows(rows, features_.mean[domain], constants_.layer[0].scale,
+                            {0, features_.width}, to);
   }
 
   // Narrow features: each thread sums its own rows into its own M. Returns ‖M‖².
@@ -65,7 +65,7 @@ class CovarianceSum {
       const PackedMatrix<T> z = packed.from(thread * width_, 0);
       std::fill_n(own, width_ * width_, 0.0);
       each_run(part, kRun, [&](Span rows, Domain domain) {
-        pack_by_feature(rows, z);
+        pack_by_feature(rows, domain, z);
         for (Index t = 0; t < tiles(); ++t) add_tile(own, z, rows.size(), domain, t, false);
       });
     });
@@ -79,7 +79,8 @@ class CovarianceSum {
     const PackedMatrix<T> z = PackedMatrix<T>::take(scratch_, width_, kRun);
     each_run({0, batch_.total_rows()}, kRun, [&](Span rows, Domain domain) {
       team_.split(rows.size(), kRowStep, [=](Span own, int) {
-        pack_by_feature({rows.begin + own.begin, rows.begin + own.end}, z.from(0, own.begin));
+        pack_by_feature({rows.begin + own.begin, rows.begin + own.end}, domain,
+                        z.from(0, own.begin));
       });
       team_.each(tiles(),
                  [=](Index t, int) { add_tile(sums, z, rows.size(), domain, t, rows.begin == 0); });
@@ -151,13 +152,19 @@ class CovarianceSum {
       for (Index k = 0; k < features_.width; k += kDepthBlock) {
         const Span columns{k, lesser(features_.width, k + kDepthBlock)};
         LocalMatrix<T, kDepthBlock, kLanes<T>> centred;
-        // Rows past the last repeat it, and their products are dropped.
-        for (Index r = 0; r < kLanes<T>; ++r)
-          features_.centre_row(lesser(rows.begin + i + r, rows.end - 1), features_.mean[domain],
-                               constants_.layer[0].scale, columns, centred.matrix().from(0, r));
+        const Span own{rows.begin + i, lesser(rows.end, rows.begin + i + kLanes<T>)};
+        if (own.size() < kLanes<T>) clear(centred.matrix(), columns.size(), kLanes<T>);
+        if (own.size() > 0)
+          features_.centre_rows(own, features_.mean[domain], constants_.layer[0].scale, columns,
+                                centred.matrix());
         transpose_into(z.from(i, k), centred.matrix(), columns.size(), kLanes<T>);
       }
     const Span all{0, features_.width};
+    if (all.size() <= kDepthBlock && rows.size() % kBlockRows == 0 && all.size() % kLanes<T> == 0)
+      return multiply(z, difference_, rows.size(), all.size(), all.size(),
+                      [=, out = features_.gradient(rows.begin)](Index i, Index k, V sum) {
+                        store(out + i * all.end + k, sum * factor * unit);
+                      });
     for (Index c = 0; c < all.runs(kTile); ++c) {
       const Span columns = all.run(c, kTile);
       multiply_into(product, z, difference_.from(columns.begin, 0),

@@ -13,10 +13,9 @@ template <class T>
 struct SimdMath {
   static constexpr bool kPrefersSquaring = true;
 
-  // For x ≤ 0. Results below the least normal number are 0.
+  // Results below the least normal number may be 0.
   static DSTL_SHARED Vector<T> exp2(Vector<T> x) {
-    const Power<1> power(Bundle<T, 1>::of([=](int) { return at_least(T(-kBias), x); }));
-    return (power.template series<0, kDegree + 1>() * power.whole).part[0];
+    return power_of_two<kDegree + 1>(Bundle<T, 1>::of([=](int) { return x; })).part[0];
   }
 
   // For normal x > 0.
@@ -50,15 +49,15 @@ struct SimdMath {
   // These two keep NaN, and saturate to exactly 0, 1 or −1.
   template <int N>
   static DSTL_SHARED Bundle<T, N> sigmoid(const Bundle<T, N>& x) {
-    const Power<N> power(clamp(x * -kLog2E, -kBias, kBias + 1));
-    return 1 / (power.template series<0, kDegree>() * power.whole + 1);
+    return 1 / (power_of_two<kDegree>(x * -kLog2E) + 1);
   }
   template <int N>
   static DSTL_SHARED Bundle<T, N> tanh(const Bundle<T, N>& x) {
     const Power<N> power(clamp(x * (2 * kLog2E), -64, 64));
     // e²ˣ − 1, without the cancellation that would cost small results their digits.
     const Bundle<T, N> excess =
-        power.template series<1, kDegree>() * (power.fraction * power.whole) + (power.whole - 1);
+        Power<N>::template series<1, kDegree>(power.fraction) * (power.fraction * power.whole) +
+        (power.whole - 1);
     return excess / (excess + 2);
   }
 
@@ -93,13 +92,30 @@ struct SimdMath {
 
     // The terms First to Last of 2^fraction, over fraction^First.
     template <int First, int Last>
-    DSTL_SHARED V series() const {
+    static DSTL_SHARED V series(const V& fraction) {
       V sum = kTaylor.item[Last];
       DSTL_UNROLL
       for (int term = Last - 1; term >= First; --term) sum = sum * fraction + kTaylor.item[term];
       return sum;
     }
   };
+
+  template <int Degree, int N>
+  static DSTL_SHARED Bundle<T, N> power_of_two(const Bundle<T, N>& x) {
+#if defined(__AVX512F__)
+    // These two instructions split off the fraction and put back the rest, and need no clamp.
+    if constexpr (sizeof(T) == 4) {
+      using V = Bundle<T, N>;
+      const V fraction = V::of(
+          [&](int i) { return _mm512_maskz_reduce_ps(0xffff, x.part[i], _MM_FROUND_NO_EXC); });
+      const V series = Power<N>::template series<0, Degree>(fraction), whole = x - fraction;
+      return V::of(
+          [&](int i) { return _mm512_maskz_scalef_ps(0xffff, series.part[i], whole.part[i]); });
+    }
+#endif
+    const Power<N> power(clamp(x, -kBias, kBias + 1));
+    return Power<N>::template series<0, Degree>(power.fraction) * power.whole;
+  }
 
   template <int N>
   static DSTL_SHARED Bundle<T, N> clamp(const Bundle<T, N>& x, T least, T most) {

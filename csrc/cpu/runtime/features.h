@@ -45,14 +45,22 @@ struct Features {
     with_dtype<T>(layer->dtype, row(i), visit);
   }
 
-  // Writes scale · (row i − centre) at depth 0 of a matrix that has the features across.
-  void centre_row(Index i, Centre<T> centre, T scale, Span columns, PackedMatrix<T> to) const {
-    with_row(i, [=, next = to.data](auto* values) mutable {
-      each_vector<T>(columns, [&](Index k, auto count) {
-        *next = centre.offset_of(values, k, count) * scale;
-        next += to.pitch;
-      });
+  // Writes scale · (row − centre) for some rows of one domain, into a matrix that has the features
+  // across.
+  void centre_rows(Span rows, Centre<T> centre, T scale, Span columns, PackedMatrix<T> to) const {
+    with_row(rows.begin, [=, width = width](auto* values) DSTL_INLINE {
+      for (Index i = 0; i < rows.size(); ++i, values += width) {
+        Vector<T>* next = to.data + i;
+        each_vector<T>(columns, [&](Index k, auto count) DSTL_INLINE {
+          *next = centre.offset_of(values, k, count) * scale;
+          next += to.pitch;
+        });
+      }
     });
+  }
+  DSTL_SHARED void centre_row(Index i, Centre<T> centre, T scale, Span columns,
+                              PackedMatrix<T> to) const {
+    centre_rows({i, i + 1}, centre, scale, columns, to);
   }
 };
 

@@ -1,4 +1,4 @@
-// Reads the caller's arrays in their own dtype. Halves are widened in registers.
+// Reads and writes the caller's arrays in their own dtype. Halves are converted in registers.
 #pragma once
 
 #include "common/problem.h"
@@ -48,6 +48,29 @@ DSTL_SHARED Vector<float> widen(Vector<std::uint16_t, kLanes<float>> bits) {
 #endif
 }
 
+// To the nearest, and ties to even.
+template <class Half>
+DSTL_SHARED Vector<std::uint16_t, kLanes<float>> narrow(Vector<float> value) {
+  using Narrow = Vector<std::uint16_t, kLanes<float>>;
+  using Wide = Vector<std::uint32_t>;
+  const Wide bits = (Wide)value;
+  if constexpr (std::is_same_v<Half, BFloat16>)
+    return __builtin_convertvector(
+        value != value ? 0x7fc0 + Wide{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16, Narrow);
+#if defined(__AVX512F__)
+  return (Narrow)_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Narrow)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+  // Adding ½ rounds a subnormal half, and leaves its bits at the bottom.
+  const Wide size = bits & 0x7fffffff, subnormal = (Wide)((Vector<float>)size + 0.5f) & 0xffff;
+  const Wide normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Wide finite = (Vector<float>)size < 0x1p-14f ? subnormal : lesser(normal, 0x7c00 + Wide{});
+  return __builtin_convertvector(
+      (value != value ? 0x7e00 + Wide{} : finite) | (bits >> 16 & 0x8000), Narrow);
+#endif
+}
+
 }  // namespace detail
 
 // As `load`, but converted to T.
@@ -70,6 +93,19 @@ DSTL_SHARED Vector<T> load_as(const Input* from, Index count = kLanes<T>) {
     store(wide, detail::widen<Input>(bits));
     return load_as<T>(wide);
   }
+}
+
+template <class Half>
+void widen_array(const Half* from, Span span, float* to) {
+  each_vector<float>(
+      span, [=](Index k, auto count) { store(to + k, load_as<float>(from + k, count), count); });
+}
+template <class Half>
+void narrow_array(const float* from, Span span, Half* to) {
+  each_vector<float>(span, [=](Index k, auto count) {
+    const auto bits = detail::narrow<Half>(load(from + k, count));
+    std::memcpy(to + k, &bits, count * sizeof(Half));
+  });
 }
 
 template <class T, class Input>

@@ -1,6 +1,8 @@
 // The threads of one call.
 #pragma once
 
+#include <exception>
+
 #include "common/portable.h"
 
 namespace dstl {
@@ -23,7 +25,7 @@ struct Span {
 
 class Interruptible {
  public:
-  virtual void poll() = 0;  // throws if the user has interrupted the call
+  virtual void poll() = 0;  // throws if the user has interrupted the call. Any thread may ask
 
  protected:
   ~Interruptible() = default;
@@ -52,9 +54,16 @@ struct ThreadTeam {
       if (team == 1 || end - begin == 1) {
         for (Index i = begin; i < end; ++i) task(i, 0);
       } else {
+        // An exception must not leave a parallel region, so it is thrown again after.
+        std::exception_ptr failure;
 #pragma omp parallel for num_threads(team) schedule(static) firstprivate(task, begin, end, team)
-        for (int thread = 0; thread < team; ++thread)
-          for (Index i = begin + thread; i < end; i += team) task(i, thread);
+        for (int thread = 0; thread < team; ++thread) try {
+            for (Index i = begin + thread; i < end; i += team) task(i, thread);
+          } catch (...) {
+#pragma omp critical
+            failure = std::current_exception();
+          }
+        if (failure) std::rethrow_exception(failure);
       }
     }
   }
@@ -79,7 +88,7 @@ struct ThreadTeam {
     });
   }
 
-  // For work within a task, which must neither start threads nor call into Python.
+  // For work within a task, which must not start threads.
   static ThreadTeam alone() { return {1, nullptr}; }
 
   static constexpr Index kTasksBetweenPolls = 64;

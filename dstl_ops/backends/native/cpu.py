@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, float64
+from torch import Tensor, float32, float64
 
 from .. import constants
 from ..convlstm import ConvLstmArgs, ConvLstmResults
@@ -29,19 +29,16 @@ _DISTANCES = Problem(
     1.0,
     0.0,
 )
+_WIDER = {2: float32, 4: float64}  # by the bytes of a dtype
 _TILES = plan_tuple(Plan(constants.TILES, constants.FLOAT32))
 
 
-def _float32(*tensors: Any) -> list[Any]:
-    return [x.float() if isinstance(x, Tensor) else x for x in tensors]
-
-
-def _is_half(x: Tensor) -> bool:
-    return x.dtype.itemsize == 2
+def _widened(dtype: torch.dtype, *tensors: Any) -> list[Any]:
+    return [x.to(dtype) if isinstance(x, Tensor) else x for x in tensors]
 
 
 class CpuBackend(NativeBackend):
-    """The losses read any dtype. For the SA-ConvLSTM, halves are widened here."""
+    """The layer's kernel takes neither halves nor float32 spikes, so those are widened here."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.module = import_extension("_cpu", "reinstall dstl_ops with GCC or Clang on the PATH")
@@ -93,48 +90,42 @@ class CpuBackend(NativeBackend):
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self.kernels.step(step, torch.get_num_threads())
 
-    def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        if not _is_half(gates):
-            return super().step_forward(gates, cell, weight)
-        hidden, cell = super().step_forward(gates.float(), cell.float(), weight)
-        return hidden.to(gates.dtype), cell.to(gates.dtype)
-
-    def step_backward(self, gates: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-        if not _is_half(gates):
-            return super().step_backward(gates, *others)
-        wide = super().step_backward(*_float32(gates, *others))
-        return wide[0].to(gates.dtype), wide[1].to(gates.dtype), wide[2]
-
     def layer_forward(self, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults:
-        if _is_half(layer.input):
-            wide = self.layer_forward(ConvLstmArgs(*_float32(*layer)), with_tape)
-            return ConvLstmResults(*(x.to(layer.input.dtype) for x in wide))
-        if _leaves_threads_idle(layer):
-            return super().layer_forward(layer, with_tape)
-        layer = ConvLstmArgs(*contiguous(*layer))
-        results = layer.empty_results(with_tape)
-        self._launch_layer(layer, results, [None] * 9)
-        return results
+        dtype = layer.input.dtype
+        if dtype.itemsize > 2:
+            if _leaves_threads_idle(layer):
+                return super().layer_forward(layer, with_tape)
+            layer = ConvLstmArgs(*contiguous(*layer))
+            results = layer.empty_results(with_tape)
+            if self._launch_layer(layer, results, [None] * 9):
+                return results
+        wide = self.layer_forward(
+            ConvLstmArgs(*_widened(_WIDER[dtype.itemsize], *layer)), with_tape
+        )
+        return ConvLstmResults(*(x.to(dtype) for x in wide))
 
     def layer_backward(self, layer: ConvLstmArgs, *others: Any) -> list[Tensor]:
-        if _is_half(layer.input):
-            wide = self.layer_backward(ConvLstmArgs(*_float32(*layer)), *_float32(*others))
-            dtypes = [(layer.input if x is None else x).dtype for x in layer[:7]]
-            return [x.to(dtype) for x, dtype in zip(wide, dtypes, strict=True)]
-        if _leaves_threads_idle(layer):
-            return super().layer_backward(layer, *others)
-        layer = ConvLstmArgs(*contiguous(*layer))
-        output, gates, cells, *upstream, input_wanted = contiguous(*others)
-        gradients = layer.empty_gradients(input_wanted)
-        self._launch_layer(layer, (output, None, gates, cells), [*gradients, *upstream])
-        return gradients
+        if layer.input.dtype.itemsize > 2:
+            if _leaves_threads_idle(layer):
+                return super().layer_backward(layer, *others)
+            layer = ConvLstmArgs(*contiguous(*layer))
+            output, gates, cells, *upstream, input_wanted = contiguous(*others)
+            gradients = layer.empty_gradients(input_wanted)
+            if self._launch_layer(layer, (output, None, gates, cells), [*gradients, *upstream]):
+                return gradients
+        wider = _WIDER[layer.input.dtype.itemsize]
+        wide = self.layer_backward(
+            ConvLstmArgs(*_widened(wider, *layer)), *_widened(wider, *others)
+        )
+        dtypes = [(layer.input if x is None else x).dtype for x in layer[:7]]
+        return [x.to(dtype) for x, dtype in zip(wide, dtypes, strict=True)]
 
     def _launch_layer(
         self,
         layer: ConvLstmArgs,
         results: Sequence[Tensor | None],
         gradients: Sequence[Tensor | None],
-    ) -> None:
+    ) -> bool:
         sizes = (
             *layer.input.shape,
             *layer.weight_hh.shape[1:],
@@ -144,7 +135,7 @@ class CpuBackend(NativeBackend):
         *values, gates, cells = addresses((*layer[:7], *results))
         code = DTYPE_CODES[layer.input.dtype]
         arguments = sizes, code, values, addresses(gradients), gates, cells
-        self.kernels.layer(arguments, torch.get_num_threads())
+        return bool(self.kernels.layer(arguments, torch.get_num_threads()))
 
 
 def _leaves_threads_idle(layer: ConvLstmArgs) -> bool:
