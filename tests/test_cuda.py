@@ -1,17 +1,16 @@
-"""What only the CUDA kernels have: their plans for a large GPU, and their machine code."""
-
-import importlib.util
-import os
-import re
-import subprocess
-from functools import cache
+"""What only the CUDA kernels have: their formats and paths, and their plans for a large GPU."""
 
 import pytest
 import torch
-from cases import OPS, VARIANTS, assert_accurate, clustered, make
+from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
 from emulation import DryCudaBackend, EmulatedCudaBackend
+from test_cuda_sass import STATIC_SHARED_BYTES
+from test_two_sample import assert_matches_the_oracle
 
 import dstl_ops
+from dstl_ops._ops import plan
+from dstl_ops.backends.constants import BY_DOMAIN, DISTINCT_PAIRS, FLOAT32, GAUSSIAN, TILES
+from dstl_ops.backends.interface import Kernel, Operands, Plan, Problem
 
 H100 = 132  # multiprocessors
 
@@ -68,35 +67,105 @@ def test_grids_stay_within_their_limits(dry, variant, shape):
     assert dry.queue.launches > 0
 
 
-@cache
-def cuobjdump(option):
-    extension = importlib.util.find_spec("dstl_ops.backends._cuda")
-    if extension is None:
-        pytest.skip("dstl_ops was built without nvcc")
-    program = pytest.importorskip("emulation.ahead_of_time").CUOBJDUMP
-    env = os.environ | {"NVDISASM_PATH": str(program.parent)}
-    return subprocess.check_output([program, option, extension.origin], text=True, env=env)
+def test_a_test_of_100_000_rows_takes_under_500_mb(choose):
+    features, members = torch.empty(2, 50_000, 80), torch.empty(100_000, 1001, dtype=torch.bool)
+    problem = Problem(BY_DOMAIN, DISTINCT_PAIRS, (Kernel(GAUSSIAN, (1.0,), (1.0,), 1.0),), 1.0, 0.0)
+    for tensor_cores in (True, False):
+        dry = choose(DryCudaBackend(H100, tensor_cores))
+        dry.sum_columns(problem, Plan(TILES, FLOAT32), list(features), Operands(), members)
+        assert 0 < dry.workspace_bytes < 500e6 - features.nbytes - members.nbytes
 
 
-def test_the_built_kernels_spill_no_registers():
-    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", cuobjdump("-res-usage"))
-    assert stacks
-    assert [name for name, size in stacks if int(size)] == []
+@pytest.mark.parametrize(
+    ("tensor_cores", "dtype", "kilobytes"),
+    [(True, torch.float32, 99), (False, torch.float32, 64), (False, torch.float64, 64)],
+    ids=["sm_86", "sm_75", "sm_75-float64"],
+)
+def test_shared_memory_fits_the_smallest_gpus(choose, tensor_cores, dtype, kilobytes):
+    backend = choose(EmulatedCudaBackend(H100, tensor_cores))
+    run_every_product(dtype)
+    assert 0 < backend.queue.most_shared_bytes <= kilobytes * 1024 - STATIC_SHARED_BYTES
 
 
-# Instructions of the hot float32 kernels. Each takes 16 bytes of the instruction cache.
-BUDGETS = {
-    "pair_forwardIf": 5000,
-    "pair_gradientIf": 5000,
-    "sum_rowsIf": 7000,
-    "sum_covariancesIf": 1000,
-    "covariance_gradientIf": 2500,
-    "step_tilesIf": 4000,
-}
+def run_every_product(dtype=torch.float32):
+    for variant, width in ("lmmd", 70), ("lmmd", 130), ("coral", 20):
+        make(variant, 80, 61, width, dtype=dtype).run()
+    dstl_ops.mmd_test(*make("mk_mmd", dtype=dtype).features, permutations=9)
 
 
-@pytest.mark.parametrize("kernel", BUDGETS)
-def test_hot_kernels_keep_to_their_budget(kernel):
-    functions = [x for x in cuobjdump("-sass").split("Function : ") if kernel in x.split()[0]]
-    counts = [len(re.findall(r"^\s+/\*[0-9a-f]{4,}\*/", x, re.M)) for x in functions]
-    assert 100 < max(counts) <= BUDGETS[kernel]
+@pytest.fixture
+def with_half_products(choose, monkeypatch):
+    backend = choose(EmulatedCudaBackend(H100))
+    backend.min_half_products = 0
+    monkeypatch.setattr(plan, "allows_reduced_products", lambda device: True)
+    return backend
+
+
+def test_the_main_loops_have_no_bank_conflicts(with_half_products):
+    backend = with_half_products
+    run_every_product()
+    backend.min_half_products = float("inf")
+    run_every_product()
+    assert backend.queue.shared_accesses > 0
+    assert backend.queue.bank_conflicts == 0
+
+
+@pytest.mark.parametrize("width", [16, 17, 32, 33, 64, 65, 80, 128, 129])
+def test_narrow_rows_take_the_fused_pass(choose, width):
+    """Each order launches start, moments, groups, pack, one or two for the pairs, and finish."""
+    backend = choose(EmulatedCudaBackend())
+    assert_accurate(make("lmmd", 80, 61, width), "cpu")
+    assert backend.queue.launches == 2 * (6 if width <= 128 else 7)
+
+
+@pytest.mark.parametrize("width", [40, 140])
+@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd"])
+def test_collapsed_classes_stay_on_the_products(choose, variant, width):
+    def close_pairs(case):
+        backend = choose(EmulatedCudaBackend())
+        assert_accurate(case, "cpu")
+        return backend.queue.bit_scans
+
+    spread_out = make(variant, 80, 61, width, classes=3)
+    assert close_pairs(clustered(spread_out, 1e-3)) <= close_pairs(spread_out)  # the diagonal
+
+
+def test_without_groups_those_pairs_would_be_close(choose):
+    """With a CORAL term the groups are the domains."""
+    backend = choose(EmulatedCudaBackend(H100))
+    assert_accurate(clustered(make("cor_mmd", 80, 61, 40), 1e-3), "cpu")
+    assert backend.queue.bit_scans > 141**2 / 3
+
+
+@pytest.mark.parametrize("variant", [*OPS, "mk_mmd-unbiased"])
+def test_the_fma_product_serves_a_gpu_without_tensor_cores(choose, variant):
+    backend = choose(EmulatedCudaBackend(tensor_cores=False))
+    for shape in (150, 131, 21), (70, 61, 300):
+        assert_accurate(make(variant, *shape), "cpu")
+    assert_accurate(collapsed(make(variant, 300, 290, 5), 4), "cpu")
+    assert backend.queue.matrix_products == 0
+
+
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_a_test_with_several_strips_of_permutations(choose, tensor_cores):
+    choose(EmulatedCudaBackend(tensor_cores=tensor_cores))
+    assert_matches_the_oracle(*make("mk_mmd", 70, 91).features, "cpu", permutations=150)
+
+
+def test_sound_tensor_cores_pass_their_first_use(choose):
+    backend = choose(EmulatedCudaBackend(tensor_cores=None))
+    make("lmmd").run()
+    assert backend.tensor_cores.verdict is None  # a small batch has no products
+    assert_accurate(make("lmmd", 80, 61), "cpu")
+    assert backend.tensor_cores.verdict
+
+
+def test_faulty_tensor_cores_give_a_warning_and_right_results(with_half_products):
+    backend = with_half_products
+    backend.tensor_cores.verdict, backend.queue.loses_a_register = None, True
+    with pytest.warns(RuntimeWarning, match="tensor-core kernels of its CUDA back end were off"):
+        assert_accurate(make("lmmd", 80, 61), "cpu")
+    before = backend.queue.matrix_products
+    assert_accurate(make("coral", 300, 200), "cpu")
+    assert_matches_the_oracle(*make("mk_mmd", 9, 13).features, "cpu")
+    assert backend.queue.matrix_products == before

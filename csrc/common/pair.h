@@ -77,46 +77,10 @@ DSTL_SHARED V mmd_term(const KernelConstants<T>& constants, const Pack<V, N>& we
   return sum;
 }
 
-// CORAL as a sum over pairs: ‖AᵀA − BᵀB‖² = Σ_ij w_i w_j (a_i · a_j)², for rows a that are centred
-// on their own domain's mean. Beside an MMD term z is centred on the pooled mean instead, so that
-// a_i = z_i − fraction_i · δ, where δ is the difference of the means, and
-// a_i · a_j = z_i · z_j − fraction_j · gap_projection_i − fraction_i · gap_projection_j.
-template <class V>
-struct CoralRow {
-  V weight, fraction;
-  V gap_projection;  // z · δ − fraction · ‖δ‖² / 2
-};
-
-template <class T>
-DSTL_SHARED T gap_fraction(const Batch& batch, const KernelConstants<T>& constants, Domain domain) {
-  return constants.has_mmd ? T(sign_of(domain)) * T(batch.rows[1 - domain]) / T(batch.total_rows())
-                           : 0;
-}
-
-template <class T>
-DSTL_SHARED CoralRow<T> coral_row(const Batch& batch, const KernelConstants<T>& constants,
-                                  Domain domain, T z_dot_gap) {
-  const T fraction = gap_fraction(batch, constants, domain);
-  return {T(covariance_weight(batch, domain)), fraction,
-          T(z_dot_gap - fraction * constants.layer[0].gap / 2)};
-}
-
 template <class V>
 struct CoralSums {
   V sum, magnitude;
 };
-
-// Adds a pair to `sums` and returns its slope. The slopes of row i sum to zero over each domain,
-// which lets CORAL's gradient take the form Σ_j G_ij (z_i − z_j) too.
-template <class T, class V>
-DSTL_SHARED V coral_term(const KernelConstants<T>& constants, V z_dot_z, const CoralRow<T>& i,
-                         const CoralRow<V>& j, CoralSums<V>& sums) {
-  const V dot = z_dot_z - j.fraction * i.gap_projection - i.fraction * j.gap_projection;
-  const V weight = i.weight * j.weight;
-  sums.sum += weight * dot * dot;
-  sums.magnitude += magnitude(weight) * z_dot_z * z_dot_z;
-  return weight * dot * constants.coral_slope;
-}
 
 // CORAL as a sum over pairs: ‖AᵀA − BᵀB‖² = Σ_ij w_i w_j (a_i · a_j)², for rows a that are centred
 // on their own domain's mean. Adds a pair of weight w_i w_j to `sums`, and returns its slope. Row

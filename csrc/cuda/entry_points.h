@@ -13,7 +13,8 @@ using Allocate = std::function<std::uintptr_t(Index)>;
 
 struct Device {
   int index, multiprocessors;
-  int float64_slowdown;  // against float32
+  int float64_slowdown;   // against float32
+  bool has_tensor_cores;  // and whether this build has kernels for them
   // Whether each array of a workspace is allocated alone, so that a memory checker sees its bounds.
   bool separates_arrays = false;
 
@@ -22,8 +23,19 @@ struct Device {
 };
 
 // Queues the loss and, if the batch has room for them, the gradients.
-void discrepancy(const Device& device, const LossArgs& args, const Allocate& allocate,
-                 std::uintptr_t stream);
+void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_cores,
+                 const Allocate& allocate, std::uintptr_t stream);
+
+// See Backend.sum_columns in dstl_ops/backends/interface.py.
+struct ColumnArgs {
+  const bool* members;  // [row][column]
+  Index count;
+  double* sums;  // [2][column]
+};
+
+// Queues the sums of a permutation test.
+void sum_columns(const Device& device, const LossArgs& args, const ColumnArgs& columns,
+                 bool on_tensor_cores, const Allocate& allocate, std::uintptr_t stream);
 
 // Queues the gate step, forward or backward.
 void gate_step(const Device& device, const GateStepArgs& step, const Allocate& allocate,

@@ -1,4 +1,6 @@
 // dstl_ops.backends._cuda. The caller makes the device current in torch, and restores it after.
+#include <utility>
+
 #include "common/arguments.h"
 #include "cuda/entry_points.h"
 
@@ -18,13 +20,27 @@ PYBIND11_MODULE(_cuda, module) {
       .def(py::init<int>())
       .def_readonly("multiprocessors", &cuda::Device::multiprocessors)
       .def_readonly("float64_slowdown", &cuda::Device::float64_slowdown)
+      .def_readonly("has_tensor_cores", &cuda::Device::has_tensor_cores)
       .def_readwrite("separates_arrays", &cuda::Device::separates_arrays)
       .def("discrepancy",
            [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,
-              const BatchTuple& batch, const py::function& allocate, Address stream) {
+              const BatchTuple& batch, bool on_tensor_cores, const py::function& allocate,
+              Address stream) {
              const py::gil_scoped_release release;
-             cuda::discrepancy(device, to_loss_args(problem, plan, batch), with_gil(allocate),
-                               stream);
+             cuda::discrepancy(device, to_loss_args(problem, plan, batch), on_tensor_cores,
+                               with_gil(allocate), stream);
+           })
+      .def("sum_columns",
+           [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,
+              const BatchTuple& batch, Address members, Index count, bool on_tensor_cores,
+              const py::function& allocate, Address stream) {
+             const py::gil_scoped_release release;
+             // The sums take the place of the loss.
+             LossArgs args = to_loss_args(problem, plan, batch);
+             const cuda::ColumnArgs columns{
+                 static_cast<const bool*>(pointer(members)), count,
+                 static_cast<double*>(std::exchange(args.batch.loss, nullptr))};
+             cuda::sum_columns(device, args, columns, on_tensor_cores, with_gil(allocate), stream);
            })
       .def("step", [](const cuda::Device& device, const StepTuple& step,
                       const py::function& allocate, Address stream) {

@@ -47,7 +47,17 @@ def build_emulation():
 class Stream(ctypes.Structure):
     """What a cudaStream_t points to in cuda_runtime.h."""
 
-    _fields_ = (("falling", ctypes.c_bool), ("dry", ctypes.c_bool), ("launches", ctypes.c_int))
+    _fields_ = (
+        ("falling", ctypes.c_bool),
+        ("dry", ctypes.c_bool),
+        ("loses_a_register", ctypes.c_bool),
+        ("launches", ctypes.c_int64),
+        ("most_shared_bytes", ctypes.c_int64),
+        ("matrix_products", ctypes.c_int64),
+        ("shared_accesses", ctypes.c_int64),
+        ("bank_conflicts", ctypes.c_int64),
+        ("bit_scans", ctypes.c_int64),
+    )
 
 
 class EmulatedCudaBackend(CudaBackend):
@@ -58,8 +68,9 @@ class EmulatedCudaBackend(CudaBackend):
     multiprocessors takes the paths for large batches at sizes that a test can afford.
     """
 
-    def __init__(self, multiprocessors=4):
-        self.use(build_emulation().Device(multiprocessors))
+    def __init__(self, multiprocessors=4, tensor_cores=True):
+        self.use(build_emulation().Device(multiprocessors), torch.device("cpu"))
+        self.tensor_cores.verdict = tensor_cores  # None leaves it to the first call
         self.queue, self.guards = Stream(), []
 
     def on_device(self):
@@ -96,6 +107,9 @@ class EmulatedCudaBackend(CudaBackend):
 
         self.in_both_orders(run, ())
 
+    def sum_columns(self, *arguments):
+        return self.in_both_orders(super().sum_columns, arguments)
+
     def step_forward(self, *arguments):
         return self.in_both_orders(super().step_forward, arguments)
 
@@ -106,8 +120,8 @@ class EmulatedCudaBackend(CudaBackend):
 class DryCudaBackend(EmulatedCudaBackend):
     """Checks and counts the launches, and notes the largest workspace, of calls of any size."""
 
-    def __init__(self, multiprocessors):
-        super().__init__(multiprocessors)
+    def __init__(self, multiprocessors, tensor_cores=True):
+        super().__init__(multiprocessors, tensor_cores)
         self.queue.dry, self.workspace_bytes = True, 0
 
     def allocate(self, size):

@@ -1,6 +1,5 @@
 // The scheduler behind cuda_runtime.h.
 #include <cuda_runtime.h>
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <memory>
@@ -8,38 +7,72 @@
 namespace emulation {
 namespace {
 
-constexpr int kWarp = 32, kMostThreads = 1024, kStackBytes = 64 << 10;
+constexpr int kStackBytes = 64 << 10;
 
 // Opens when `size` threads have arrived. A thread is at most one opening ahead of the slowest.
 struct Barrier {
   unsigned arrived = 0, openings = 0;
 };
 
+struct Warp : Barrier {
+  void* operands[kWarp];
+  WarpInstruction instruction;
+};
+
+using Context = void* [5];
+
 struct Fiber {
-  jmp_buf resume;
-  std::unique_ptr<char[]> stack;
+  Context resume;
   const Barrier* waits_at;
   unsigned waits_for;
   bool finished;
+  std::unique_ptr<char[]> stack;
 };
 
 Fiber fibers[kMostThreads];
-jmp_buf scheduler;
+Context launcher;
 const std::function<void()>* thread_body;
-Barrier block, warps[kMostThreads / kWarp];
+Barrier block;
+Warp warps[kMostThreads / kWarp];
 bool votes[2];
-std::uint64_t offered[2][kMostThreads];
+alignas(128) char shared_memory[kMostSharedBytes];
+std::size_t shared_bytes;
 
-// ucontext only sets a stack up: its switches make a system call, and _longjmp's do not.
+// ucontext only sets a stack up: its switches make a system call, and the compiler's own do not.
+[[noreturn]] __attribute__((noinline)) void jump(Context to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) void switch_context(Context from, Context to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
+bool can_run(const Fiber& fiber) {
+  return !fiber.finished && (!fiber.waits_at || fiber.waits_at->openings >= fiber.waits_for);
+}
+
+// A warp runs until it is stuck before the next one starts, which is the most that warps can drift.
+// When no thread can run, the launcher goes on.
 void yield() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+  const unsigned own = threadIdx.x, step = stream->falling ? -1 : 1;
+  const auto try_thread = [&](unsigned t) {
+    if (!can_run(fibers[t])) return false;
+    threadIdx.x = t;
+    switch_context(fibers[own].resume, fibers[t].resume);
+    return true;
+  };
+  for (unsigned i = 1; i <= kWarp; ++i)
+    if (try_thread(own / kWarp * kWarp + (own + i * step) % kWarp)) return;
+  const unsigned threads = blockDim.x,
+                 edge = stream->falling ? own / kWarp * kWarp : own | (kWarp - 1);
+  for (unsigned i = 1; i <= threads; ++i)
+    if (try_thread((edge + threads + i * step) % threads)) return;
+  switch_context(fibers[own].resume, launcher);
 }
 
 [[noreturn]] void fiber_main() {
+  switch_context(fibers[threadIdx.x].resume, launcher);
   for (;;) {
-    yield();
     (*thread_body)();
     fibers[threadIdx.x].finished = true;
+    yield();
   }
 }
 
@@ -48,29 +81,23 @@ __attribute__((noinline)) void create(Fiber& fiber) {
   getcontext(&context);
   fiber.stack.reset(new char[kStackBytes]);
   context.uc_stack.ss_sp = fiber.stack.get();
-  context.uc_stack.ss_size = kStackBytes;
+  // Stacks whose tops lie a power of two apart would all compete for the same lines of the cache.
+  context.uc_stack.ss_size = kStackBytes - (&fiber - fibers) % kWarp * 384;
   makecontext(&context, fiber_main, 0);
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(launcher)) setcontext(&context);
 }
 
-__attribute__((noinline)) void resume(Fiber& fiber) {
-  if (!_setjmp(scheduler)) _longjmp(fiber.resume, 1);
-}
-
-void wait(Barrier& barrier, unsigned size) {
+// Returns whether this thread opens the barrier. It must then yield too, so that the order holds.
+bool arrive(Barrier& barrier, unsigned size) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.waits_at = &barrier;
   fiber.waits_for = barrier.openings + 1;
-  if (++barrier.arrived == size) barrier = {0, fiber.waits_for};
-  yield();  // even the last to arrive, so that the order of the threads holds
+  if (++barrier.arrived < size) return false;
+  barrier = {0, fiber.waits_for};
+  return true;
 }
 
-bool can_run(const Fiber& fiber) {
-  return !fiber.finished && (!fiber.waits_at || fiber.waits_at->openings >= fiber.waits_for);
-}
-
-// A warp runs until it is stuck before the next one starts, which is the most that warps can drift.
-bool run_block(bool falling) {
+void run_block() {
   const int threads = blockDim.x;
   for (int t = 0; t < threads; ++t) {
     threadIdx.x = t;
@@ -78,56 +105,58 @@ bool run_block(bool falling) {
     fibers[t].finished = false;
     fibers[t].waits_at = nullptr;
   }
-  for (bool moved = true; moved;) {
-    moved = false;
-    for (int first = 0; first < threads; first += kWarp)
-      for (bool warp_moved = true; warp_moved;) {
-        warp_moved = false;
-        for (int t = first; t < first + kWarp; ++t) {
-          threadIdx.x = falling ? threads - 1 - t : t;
-          if (!can_run(fibers[threadIdx.x])) continue;
-          resume(fibers[threadIdx.x]);
-          warp_moved = true;
-        }
-        moved |= warp_moved;
-      }
-  }
+  std::memset(shared_memory, 0xff, shared_bytes);  // NaN as any float
+  threadIdx.x = stream->falling ? threads - 1 : 0;
+  switch_context(launcher, fibers[threadIdx.x].resume);
+
   bool finished = true;
   for (int t = 0; t < threads; ++t) finished &= fibers[t].finished;
-  if (finished) return true;
+  if (finished) return;
+  fail("threads wait at different barriers");
   for (Fiber& fiber : fibers) fiber.stack.reset();
-  for (Barrier& barrier : warps) barrier = {};
+  for (Warp& warp : warps) warp = {};
   block = {};
-  return false;
 }
 
 }  // namespace
 
-bool run_grid(const std::function<void()>& thread, bool falling) {
+bool run_grid(const std::function<void()>& thread, std::size_t dynamic_shared_bytes) {
   thread_body = &thread;
+  shared_bytes = dynamic_shared_bytes;
+  failure = nullptr;
   const std::uint64_t blocks = std::uint64_t(gridDim.x) * gridDim.y * gridDim.z;
-  for (std::uint64_t i = 0; i < blocks; ++i) {
-    const std::uint64_t b = falling ? blocks - 1 - i : i;
+  for (std::uint64_t i = 0; i < blocks && !failure; ++i) {
+    const std::uint64_t b = stream->falling ? blocks - 1 - i : i;
     blockIdx = {unsigned(b % gridDim.x), unsigned(b / gridDim.x % gridDim.y),
                 unsigned(b / gridDim.x / gridDim.y)};
-    if (!run_block(falling)) return false;
+    run_block();
   }
-  return true;
+  return !failure;
+}
+
+void* dynamic_shared_memory(std::size_t bytes) {
+  if (bytes > shared_bytes) fail("the launch has too little shared memory");
+  return shared_memory;
 }
 
 bool block_barrier(bool vote) {
   bool& any = votes[block.openings % 2];
   any = vote || (block.arrived > 0 && any);
-  wait(block, blockDim.x);
+  arrive(block, blockDim.x);
+  yield();
   return any;
 }
 
-std::uint64_t exchange_in_warp(std::uint64_t value, int from_lane) {
-  Barrier& barrier = warps[threadIdx.x / kWarp];
-  std::uint64_t* const lanes = offered[barrier.openings % 2] + threadIdx.x / kWarp * kWarp;
-  lanes[threadIdx.x % kWarp] = value;
-  wait(barrier, kWarp);
-  return lanes[from_lane];
+void run_in_warp(WarpInstruction instruction, void* operands) {
+  Warp& warp = warps[threadIdx.x / kWarp];
+  if (warp.arrived > 0 && warp.instruction != instruction) {
+    fail("the lanes of a warp are at different instructions");
+    switch_context(fibers[threadIdx.x].resume, launcher);
+  }
+  warp.instruction = instruction;
+  warp.operands[threadIdx.x % kWarp] = operands;
+  if (arrive(warp, kWarp)) instruction(warp.operands);
+  yield();
 }
 
 }  // namespace emulation

@@ -1,193 +1,164 @@
-// The one tiled matrix product of the CUDA kernels.
+// The two shapes of product that the kernels use, in any format.
 //
-// Both operands are depth-major, so a block stages slabs of them with 16-byte loads and no
-// transposition. While it multiplies one slab, the next is on its way into registers.
-//
-// The result is a Tile of 64 × 64 Squares, spread over the registers of the block. Only this file
-// knows which thread holds which entry: epilogues visit entries by their row and column.
+// Neither lets a sum run on for long. Tensor cores truncate, which would bias it, and the gradients
+// from the two domains cancel, which magnifies its rounding. So each step or two is summed from
+// zero, and then added to the total with an ordinary rounded addition. Only the distances of the
+// Half format can do without that.
 #pragma once
 
-#include "cuda/runtime/reductions.cuh"
+#include "cuda/gemm/fma.cuh"
+#include "cuda/gemm/tensor_cores.cuh"
 
 namespace dstl::cuda {
 
-constexpr int kSlab = 16;    // the depth that is staged at a time
-constexpr int kSquare = 64;  // the edge of a Square
-
-// A depth-major matrix whose pitch is a multiple of 4, or a window on one.
-template <class T>
-struct Matrix {
-  T* data;
-  Index pitch, width;
-
-  static Matrix take(Arena& arena, Index depth, Index width) {
-    const Index pitch = round_up(width, 4);
-    return {arena.take<T>(depth * pitch), pitch, pitch};
+// Adds left · rightᵀ, one step deep, to the fragment that begins at `total`.
+template <class F, class Left, class Right>
+DSTL_DEVICE void add_step(typename F::Scalar* total, const Left& left, const Right& right) {
+  if constexpr (F::kHasFullPrecision) {
+    Fragment<typename F::Scalar> part{};
+    F::accumulate(part.item, part.item, left, right);
+    each_entry(part, [&](int e, int, int) { total[e] += part[e]; });
+  } else {
+    F::accumulate(total, total, left, right);
   }
-  DSTL_DEVICE Matrix from(Index depth, Index across) const {
-    return {data + depth * pitch + across, pitch, width - across};
-  }
-  DSTL_DEVICE T& at(Index depth, Index across) const { return data[depth * pitch + across]; }
-  DSTL_DEVICE Quad<T>& quad(Index depth, Index across) const {
-    return reinterpret_cast<Quad<T>&>(at(depth, across));
-  }
-  // As an operand, which is 0 past its width.
-  DSTL_DEVICE Quad<T> operator()(Index depth, int across) const {
-    return across < width ? quad(depth, across) : Quad<T>{};
-  }
-};
-
-namespace detail {
-
-// The 256 threads form a 16 × 16 grid, and each holds 4 × 4 neighbouring entries of a square.
-constexpr int kGridEdge = kSquare / 4;
-DSTL_DEVICE int first_row() { return threadIdx.x / kGridEdge * 4; }
-DSTL_DEVICE int first_column() { return threadIdx.x % kGridEdge * 4; }
-
-}  // namespace detail
-
-// This thread's entries of a square.
-template <class T>
-using Square = Pack<T, 16>;
-
-// Calls visit(index in the Square, row, column) for each of this thread's entries.
-template <class Visit>
-DSTL_DEVICE void each_entry(Visit visit) {
-  DSTL_UNROLL
-  for (int i = 0; i < 16; ++i)
-    visit(i, detail::first_row() + i / 4, detail::first_column() + i % 4);
 }
 
-// The square at the corner of a matrix, whose depth counts the rows.
-template <class T>
-DSTL_DEVICE Square<T> load_square(Matrix<T> from) {
-  Square<T> square;
-  each_entry([&](int i, int row, int column) { square[i] = from(row, column - i % 4)[i % 4]; });
-  return square;
-}
-template <class T>
-DSTL_DEVICE void store_square(Matrix<T> to, const Square<T>& s) {
-  each_entry([&](int i, int row, int column) {
-    if (i % 4 == 0) to.quad(row, column) = {s[i], s[i + 1], s[i + 2], s[i + 3]};
-  });
-}
-template <class T>
-DSTL_DEVICE void store_transposed(Matrix<T> to, const Square<T>& s) {
-  each_entry([&](int i, int row, int column) {
-    if (i < 4) to.quad(column, row) = {s[i], s[i + 4], s[i + 8], s[i + 12]};
-  });
-}
+// A block multiplies two matrices in global memory into a tile of Edge × Edge. Its warps form a
+// grid of 4 × 2, and each holds kSpan × kSpan patches. The depth runs along the matrices' rows, or
+// if `IsTransposed` down their columns.
+template <class F, int Edge, bool IsTransposed = false>
+struct TileProduct {
+  using T = typename F::Scalar;
+  static constexpr int kSpan = Edge / (4 * kPatchRows), kPatches = kSpan * kSpan;
+  static constexpr int kDepth = 128 / F::kBytes;  // of a slab, which so takes whole cache lines
+  // Two stages of the large tile leave room for a second block, and fit on every GPU that uses it.
+  static constexpr int kStages = 2;
 
-template <class T, int Down, int Across>
-struct Tile {
-  Square<T> square[Down * Across];
-
-  // For an index that is known only at run time, which must not send the tile to local memory.
-  DSTL_DEVICE Square<T> select(int index) const {
-    Square<T> chosen = square[0];
-    DSTL_UNROLL
-    for (int s = 1; s < Down * Across; ++s)
-      if (s == index) chosen = square[s];
-    return chosen;
-  }
-
-  // Calls visit(index of the square, index in the square, row, column).
-  template <class Visit>
-  static DSTL_DEVICE void each(Visit visit) {
-    DSTL_UNROLL
-    for (int s = 0; s < Down * Across; ++s)
-      each_entry([&](int i, int row, int column) {
-        visit(s, i, s / Across * kSquare + row, s % Across * kSquare + column);
-      });
-  }
-};
-
-// Shared memory for two slabs of each operand, in tiles of up to Down × Across squares.
-template <class Operand, int Down, int Across>
-struct Stage {
-  Quad<Operand> left[2][kSlab][Down][detail::kGridEdge];
-  Quad<Operand> right[2][kSlab][Across][detail::kGridEdge];
-};
-
-// For each k < depth, calls combine(square, index, left[k, row], right[k, column]) for this
-// thread's entries of a tile, and after each slab after_slab(that slab of left). Up to the end of
-// the last slab k runs on over zeros. The whole block calls this.
-template <int Down, int Across, class Operand, int... Capacity, class Combine, class AfterSlab>
-DSTL_DEVICE void sweep(Stage<Operand, Capacity...>& stage, Matrix<Operand> left,
-                       Matrix<Operand> right, Index depth, Combine combine, AfterSlab after_slab) {
-  // A thread moves one quad of each square's slab from global to shared memory.
-  const int own_k = threadIdx.x / detail::kGridEdge, own_quad = threadIdx.x % detail::kGridEdge;
-  Quad<Operand> next[Down + Across];
-  const auto fetch = [&](Index k) {
-    DSTL_UNROLL
-    for (int s = 0; s < Down + Across; ++s) {
-      const int across = (s < Down ? s : s - Down) * kSquare + 4 * own_quad;
-      next[s] = k < depth ? (s < Down ? left : right)(k, across) : Quad<Operand>{};
-    }
+  struct Stages {
+    Slab<F, IsTransposed ? kDepth : Edge, IsTransposed ? Edge : kDepth> slab[kStages][2];
   };
-  fetch(own_k);
-  __syncthreads();  // the last sweep has left the stage
-  int side = 0;
-  DSTL_NO_UNROLL
-  for (Index first = 0; first < depth; first += kSlab, side ^= 1) {
-    // Slower threads may still read the other side. All have left this one, a barrier ago.
+
+  // The corner of one of this warp's patches.
+  static DSTL_DEVICE int row(int patch) {
+    return (warp() / 2 * kSpan + patch / kSpan) * kPatchRows;
+  }
+  static DSTL_DEVICE int column(int patch) {
+    return (warp() % 2 * kSpan + patch % kSpan) * kPatchColumns;
+  }
+
+  // Adds left · rightᵀ to `total`. `depth` is in whole slabs, unless the matrices end there.
+  static DSTL_DEVICE void add(Patch<T> (&total)[kPatches], Stages& stages, const Matrix<F>& left,
+                              const Matrix<F>& right, int depth) {
+    // The columns that this warp has to multiply, which are fewer at a ragged edge.
+    const auto extent = [](const Matrix<F>& m) { return IsTransposed ? m.columns : m.rows; };
+    const int columns = row(0) < extent(left) ? extent(right) - column(0) : 0;
+    const auto fetch = [&](int step, int stage) {
+      stages.slab[stage][kLeft].fetch(at(left, 0, step * kDepth));
+      stages.slab[stage][kRight].fetch(at(right, 0, step * kDepth));
+    };
+    pipeline<kStages>(int(ceil_div(depth, kDepth)), fetch, [&](int, int stage) {
+      DSTL_NO_UNROLL
+      for (int k = 0; k < kDepth && columns > 0; k += kStep)
+        add_slice(total, at(stages.slab[stage][kLeft].matrix(), row(0), k),
+                  at(stages.slab[stage][kRight].matrix(), column(0), k), columns);
+    });
+  }
+
+ private:
+  static DSTL_DEVICE Matrix<F> at(const Matrix<F>& matrix, int across, int depth) {
+    return IsTransposed ? matrix.from(depth, across) : matrix.from(across, depth);
+  }
+
+  static DSTL_DEVICE void add_slice(Patch<T> (&total)[kPatches], const Matrix<F>& left,
+                                    const Matrix<F>& right, int columns) {
+    typename F::Operand a[kSpan];
     DSTL_UNROLL
-    for (int s = 0; s < Down + Across; ++s)
-      (s < Down ? stage.left[side][own_k][s] : stage.right[side][own_k][s - Down])[own_quad] =
-          next[s];
-    __syncthreads();
-    fetch(first + kSlab + own_k);
-#pragma unroll 8
-    for (int k = 0; k < kSlab; ++k) {
-      Quad<Operand> a[Down], b[Across];
+    for (int i = 0; i < kSpan; ++i)
+      a[i] = F::template load<kLeft, IsTransposed>(at(left, i * kStep, 0));
+    DSTL_UNROLL
+    for (int j = 0; j < 2 * kSpan; ++j) {
+      // The branch also keeps the compiler from starting all the loads at once, and spilling.
+      if (F::kHasFullPrecision && j > 0 && j * kStep >= columns) break;
+      const auto b = F::template load<kRight, IsTransposed>(at(right, j * kStep, 0));
       DSTL_UNROLL
-      for (int s = 0; s < Down; ++s) a[s] = stage.left[side][k][s][detail::first_row() / 4];
-      DSTL_UNROLL
-      for (int s = 0; s < Across; ++s) b[s] = stage.right[side][k][s][detail::first_column() / 4];
-      Tile<Operand, Down, Across>::each([&](int s, int i, int, int) {
-        combine(s, i, a[s / Across][i / 4], b[s % Across][i % 4]);
+      for (int i = 0; i < kSpan; ++i) add_step<F>(&total[i * kSpan + j / 2][j % 2 * 8], a[i], b);
+    }
+  }
+};
+
+// The largest tile that a format's registers allow.
+template <class F>
+constexpr int kTileEdge = F::kUsesTensorCores ? 128 : 64;
+
+// The blocks of a product that share a multiprocessor. While one multiplies, the other can be in
+// its epilogue or wait for memory.
+template <class F>
+constexpr int kResidentBlocks = sizeof(typename F::Scalar) == 4 ? 2 : 1;
+
+// Adds patch · right(step)ᵀ, summed over the patch's two steps, to `total`.
+//
+// If `right` holds only zeros and ones, the sum of each piece alone has so few bits that it escapes
+// truncation. `KeepsPiecesApart` buys that for eight registers.
+template <class F, bool KeepsPiecesApart = false, class PatchOperand, class RightOf, class T>
+DSTL_DEVICE void add_patch_product(Fragment<T>& total, const PatchOperand& patch, RightOf right) {
+  Fragment<T> sum{}, small_sum{};
+  DSTL_UNROLL
+  for (int step = 0; step < 2; ++step)
+    F::accumulate(sum.item, (KeepsPiecesApart ? small_sum : sum).item, patch.step[step],
+                  right(step));
+  each_entry(sum, [&](int e, int, int) {
+    total[e] += (KeepsPiecesApart ? sum[e] + small_sum[e] : sum[e]) * patch.unit[row_slot(e)];
+  });
+}
+
+// The shape of a block's strips, which lie one below the other.
+constexpr int kStripBlockRows = kWarps * kPatchRows;
+template <class F>
+constexpr int kStripColumns = F::kUsesTensorCores ? 128 : 256 / sizeof(typename F::Scalar);
+
+// A warp multiplies patches that it holds in registers by slabs of a matrix, into a strip of 16
+// rows and up to that many fragments. The block's warps share each slab.
+template <class F, int Fragments = kStripColumns<F> / kStep, int Certain = 1>
+struct StripProduct {
+  static constexpr int kFragments = Fragments;
+
+  Fragment<typename F::Scalar> total[Fragments] = {};
+
+  // Whether a matrix of that many columns needs a fragment. The first `Certain` are multiplied even
+  // if they are zeros. Without branches between them their instructions overlap, which takes more
+  // registers.
+  static DSTL_DEVICE bool reaches(int fragment, int columns) {
+    return fragment < Certain || fragment * kStep < columns;
+  }
+
+  template <class PatchOperand, class Stored>
+  DSTL_DEVICE void add(const PatchOperand& patch, const Matrix<Stored>& slab, int columns) {
+    DSTL_UNROLL
+    for (int f = 0; f < Fragments; ++f) {
+      if (!reaches(f, columns)) break;
+      add_patch_product<F>(total[f], patch, [&](int step) {
+        return Stored::template load<kRight, true>(slab.from(step * kStep, f * kStep));
       });
     }
-    after_slab(stage.left[side]);
   }
-}
+};
 
-// leftᵀ · right, accumulated as Sum.
-template <class Sum, int Down, int Across, class Operand, int... Capacity>
-DSTL_DEVICE Tile<Sum, Down, Across> multiply(Stage<Operand, Capacity...>& stage,
-                                             Matrix<Operand> left, Matrix<Operand> right,
-                                             Index depth) {
-  Tile<Sum, Down, Across> sum{};
-  sweep<Down, Across>(
-      stage, left, right, depth,
-      [&](int s, int i, Operand a, Operand b) { sum.square[s][i] += Sum(a) * Sum(b); },
-      [](const auto&) {});
-  return sum;
-}
+// A block's shared memory for strips, whose slabs have the format `Stored`.
+template <class F, class Stored = F>
+struct StripMemory {
+  static constexpr int kStages = F::kUsesTensorCores ? 3 : 2;  // sm_75 has only 64 KB
 
-// leftᵀ · right for a tile that is one square wide. Each entry of `left_sums` receives the sum of
-// its row of leftᵀ.
-template <class T, int Down>
-DSTL_DEVICE Tile<T, Down, 1> multiply_and_sum(Stage<T, Down, 1>& stage, Matrix<T> left,
-                                              Matrix<T> right, Index depth,
-                                              Tile<T, Down, 1>& left_sums) {
-  // The 16 threads that hold the same rows each sum one of them, and swap the sums at the end.
-  const int own = threadIdx.x % (4 * Down);
-  T sum = 0, part = 0;
-  Tile<T, Down, 1> product{};
-  sweep<Down, 1>(
-      stage, left, right, depth, [&](int s, int i, T a, T b) { product.square[s][i] += a * b; },
-      [&](const auto& slab) {
-        DSTL_UNROLL
-        for (int k = 0; k < kSlab; ++k) part += slab[k][own / 4][detail::first_row() / 4][own % 4];
-        kahan_add(sum, part);
-      });
-  const int first_lane = lane() / detail::kGridEdge * detail::kGridEdge;
-  left_sums.each([&](int s, int i, int, int) {
-    left_sums.square[s][i] =
-        i % 4 ? left_sums.square[s][i - 1] : __shfl_sync(~0u, sum, first_lane + 4 * s + i / 4);
-  });
-  return product;
-}
+  Slab<Stored, kPatchColumns, kStripColumns<F>> slab[kStages];
+  PatchScratch<typename F::Scalar> scratch[kWarps];
+
+  // Calls use(row, slab) for each 32 of the first `rows` rows of a matrix. The whole block does.
+  template <class Use>
+  DSTL_DEVICE void stream(const Matrix<Stored>& matrix, int rows, Use use) {
+    pipeline<kStages>(
+        rows / kPatchColumns,
+        [&](int step, int stage) { slab[stage].fetch(matrix.from(step * kPatchColumns, 0)); },
+        [&](int step, int stage) { use(step * kPatchColumns, slab[stage].matrix()); });
+  }
+};
 
 }  // namespace dstl::cuda

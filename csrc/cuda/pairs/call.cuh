@@ -4,8 +4,7 @@
 
 #include <cstddef>
 
-#include "common/calibration.h"
-#include "common/weights.h"
+#include "common/pair.h"
 #include "cuda/runtime/reductions.cuh"
 
 namespace dstl::cuda {
@@ -21,6 +20,19 @@ struct Centre {
   T rounded, rest;  // the rounding error alone can exceed the spread of distant features
 };
 
+// Group 0 is centred on the mean of all rows, or under the polynomial kernel on 0. With a CORAL
+// term it is empty, and each domain is a group about its own mean. Otherwise see
+// prepare/groups.cuh.
+DSTL_SHARED constexpr int group_of(Domain domain) { return 1 + domain; }
+constexpr int kDomainGroups = 3;
+
+template <class T>
+struct Groups {
+  int count;
+  T operand_scale, operand_unit;         // from a residual to its value as an operand, and back
+  T separation[MAX_GROUPS][MAX_GROUPS];  // the squared distances between centres, in units of z
+};
+
 template <class T>
 struct Call {
   Batch batch;
@@ -32,11 +44,12 @@ struct Call {
   ClassTally* tally;
   double* class_factor[2];  // what a label, or a probability, is multiplied by in W
   Component* components;
+  Moments* moments;  // [layer]
   KernelConstants<T>* constants;
   Sums* sums;
-  Sums* sums_of_block;
-  Centre<T>* centre[MAX_LAYERS][2];
-  T* gap;  // source mean − target mean, in layer 0
+  double* sums_of_block;           // for finish_loss: kSums for each block
+  Groups<T>* groups;               // [layer]
+  Centre<T>* centres[MAX_LAYERS];  // [group][feature]
 
   DSTL_DEVICE bool is_idle() const { return plan.is_retry && !*plan.cancelled; }
 
@@ -52,9 +65,13 @@ struct Call {
                    batch.within_domain(i) * layer.width + k);
   }
 
-  // z, for the value x of feature k in row i.
-  DSTL_DEVICE T centred(int l, Index i, Index k, T x) const {
-    const Centre<T> on = centre[l][batch.domain_of(i)][k];
+  DSTL_DEVICE Centre<T>& centre(int l, int group, Index k) const {
+    return centres[l][group * batch.layer[l].width + k];
+  }
+
+  // The residual of the value x of feature k about a group's centre. That of group 0 is z.
+  DSTL_DEVICE T residual(int l, int group, Index k, T x) const {
+    const Centre<T> on = centre(l, group, k);
     return (x - on.rounded - on.rest) * constants->layer[l].scale;
   }
 
@@ -100,33 +117,32 @@ DSTL_DEVICE const KernelConstants<T>& share_constants(const Call<T>& call) {
   return copy;
 }
 
-DSTL_DEVICE Sums block_sum(const Sums& own) {
-  double values[] = {own.mmd, own.coral, own.coral_magnitude};
-  block_sums(values);
-  return {values[0], values[1], values[2]};
-}
-
-// Every thread of `blocks` blocks brings its sums. They are added to the call's, and the loss is
-// written.
+// From the sums so far. One thread calls this.
 template <class T>
-DSTL_DEVICE void finish_loss(const Call<T>& call, const Sums& own, int block, int blocks) {
-  const Sums of_block = block_sum(own);
-  if (threadIdx.x == 0) call.sums_of_block[block] = of_block;
-  if (!is_last_block(&call.control->ticket, blocks)) return;
-
-  Sums partial{};
-  for (int b = threadIdx.x; b < blocks; b += blockDim.x) partial.add(call.sums_of_block[b]);
-  const Sums of_grid = block_sum(partial);
-  if (threadIdx.x != 0) return;
-  call.sums->add(of_grid);
+DSTL_DEVICE void write_loss(const Call<T>& call) {
   const double loss = total_loss(*call.constants, *call.sums);
+  if (!call.batch.loss) return;  // a permutation test has none
   if (call.batch.is_float64())
     *static_cast<double*>(call.batch.loss) = loss;
   else
     *static_cast<float*>(call.batch.loss) = float(loss);
   if (call.plan.cancelled && !call.plan.is_retry)
     *call.plan.cancelled =
+        call.constants->has_coral &&
         has_cancelled(call.plan.algorithm, call.batch, *call.constants, *call.sums);
+}
+
+constexpr int kSums = sizeof(Sums) / sizeof(double);
+
+// Every thread of `blocks` blocks brings its sums. They are added to the call's, and the loss is
+// written.
+template <class T>
+DSTL_DEVICE void finish_loss(const Call<T>& call, const Sums& own, int block, int blocks) {
+  double sums[kSums] = {own.mmd, own.coral, own.coral_magnitude};
+  const bool is_last = grid_sums(sums, call.sums_of_block, &call.control->ticket, block, blocks);
+  if (!is_last || threadIdx.x != 0) return;
+  call.sums->add({sums[0], sums[1], sums[2]});
+  write_loss(call);
 }
 
 }  // namespace dstl::cuda

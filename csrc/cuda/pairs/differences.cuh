@@ -6,7 +6,6 @@
 // reads every partner twice, from L2, which is what limits this path to small batches.
 #pragma once
 
-#include "common/pair.h"
 #include "cuda/pairs/call.cuh"
 
 namespace dstl::cuda {
@@ -51,12 +50,12 @@ class RowPairs {
           constants_, Pack<T, 1>{memory_.weight[p]}, [&](int l) { return memory_.slot[l][p]; },
           [&](int l, Pack<T, 1> slope) { memory_.slot[l][p] = slope; });
     if (constants_.has_coral) {
-      const auto describe = [&](Index i) {
-        return CoralRow<T>{T(covariance_weight(call_.batch, call_.batch.domain_of(i))), 0, 0};
+      const auto weight_of = [&](Index i) {
+        return T(covariance_weight(call_.batch, call_.batch.domain_of(i)));
       };
       CoralSums<T> pair{};
       memory_.coral[p] =
-          coral_term(constants_, memory_.coral[p], describe(row_), describe(p), pair);
+          coral_pair(constants_, memory_.coral[p], weight_of(row_) * weight_of(p), pair);
       sums.add({0, pair.sum, pair.magnitude});
     }
   }
@@ -65,7 +64,7 @@ class RowPairs {
   DSTL_DEVICE void write_gradient(const Input* type, int l) const {
     const T scale = constants_.layer[l].scale;
     for (Index k = threadIdx.x; k < call_.batch.layer[l].width; k += blockDim.x) {
-      const T own = widen(call_.row(type, l, row_)[k]);
+      const T own = constants_.layer[l].is_radial ? widen(call_.row(type, l, row_)[k]) : 0;
       T sum = 0, part = 0;
       if (constants_.has_mmd) {
 #pragma unroll 8
@@ -93,10 +92,8 @@ class RowPairs {
     return {partner, call_.pairs == DISTINCT_PAIRS && partner == row_ ? 0 : weight};
   }
 
-  // CORAL's a, which is z where there is no MMD term.
   DSTL_DEVICE T about_own_mean(Index i, Index k, T x) const {
-    const T fraction = gap_fraction<T>(call_.batch, constants_, call_.batch.domain_of(i));
-    return call_.centred(0, i, k, x) - fraction * call_.gap[k] * constants_.layer[0].scale;
+    return call_.residual(0, group_of(call_.batch.domain_of(i)), k, x);
   }
 
   template <class Input>
@@ -105,11 +102,12 @@ class RowPairs {
     const Index width = call_.batch.layer[l].width;
     if (constants_.has_mmd) {
       const T scale = constants_.layer[l].scale;
+      const bool is_radial = constants_.layer[l].is_radial;
       T distance = 0;
 #pragma unroll 8
       for (Index k = lane(); k < width; k += kWarp) {
-        const T difference = (T(widen(own[k])) - widen(other[k])) * scale;
-        distance += difference * difference;
+        const T a = widen(own[k]), b = widen(other[k]), difference = (a - b) * scale;
+        distance += is_radial ? difference * difference : -2 * (a * scale) * (b * scale);
       }
       distance = warp_sum(distance);
       if (lane() == 0) memory_.slot[l][p][0] = distance;
@@ -151,12 +149,14 @@ __global__ void __launch_bounds__(kRowThreads, 1) sum_rows(const __grid_constant
   finish_loss(call, sums, blockIdx.x, gridDim.x);
 }
 
-template <class T>
+template <class Scalar>
 class RowSum {
  public:
+  using T = Scalar;
+
   RowSum(Call<T>& call, const Stream& stream, Arena& arena)
       : blocks_(stream.resident_blocks(call.batch.total_rows())) {
-    call.sums_of_block = arena.take<Sums>(blocks_);
+    call.sums_of_block = arena.take<double>(blocks_ * kSums);
   }
 
   void launch(const Call<T>& call, const Stream& stream) const {

@@ -1,169 +1,145 @@
-// The first kernel of a panel. A block owns a tile of pairs, of Edge × Edge squares.
+// The first kernel of a panel. A block owns a tile of pairs, and writes a value for each.
 //
-// It multiplies the whole tile at once, and then loops over the squares to turn products into
-// distances, kernels and slopes. That loop is not unrolled, so that the kernel fits the instruction
-// cache. Where tiles are few and features many, the first layer's product is split along its depth.
-//
-// JMMD leaves the distances of its earlier layers in their panels of slopes, and finishes them with
-// the last layer. The registers thus hold one product, however many layers there are.
+// It multiplies the whole tile, parks the products in shared memory, and then hands them to a
+// reduction one fragment at a time. The epilogue thus has all the registers, and two blocks fit a
+// multiprocessor. Where tiles are few and features many, the first layer's product is split along
+// its depth.
 #pragma once
 
 #include "cuda/pairs/tiling.cuh"
 
 namespace dstl::cuda {
 
-// One square of pairs, whose rows begin at `down` and whose columns begin at `across`.
-template <class T, int Edge>
-struct PairSquare {
-  const Call<T>& call;
-  const KernelConstants<T>& constants;
-  const Panel<T>& panel;
-  Stage<T, Edge, Edge>& stage;
-  const Index down, across;
+// The reduction of a loss: it sums the pairs, and leaves their slopes in the panel. JMMD's earlier
+// layers wait there as distances, so the registers hold one layer however many there are.
+template <class F>
+struct LossReduction {
+  using T = typename F::Scalar;
+  ThreadSums<T> sums{};
 
-  DSTL_DEVICE Matrix<T> slopes(int l) const {
-    return panel.layer[l].slopes[0].from(down - panel.begin[1], across - panel.begin[0]);
-  }
-  DSTL_DEVICE bool is_diagonal(int row, int column) const {
-    return down == across && row == column;
-  }
-
-  // Turns products into distances, and returns whether any pair is close.
-  DSTL_DEVICE bool find_distances(int l, Square<T>& pairs) const {
-    const Packed<T>& z = panel.layer[l].z;
-    unsigned close = 0;
-    each_entry([&](int i, int row, int column) {
-      const T norms = z.norm[down + row] + z.norm[across + column];
-      pairs[i] = is_diagonal(row, column) ? 0 : greater<T>(norms - 2 * pairs[i], 0);
-      if (!is_diagonal(row, column) && pairs[i] < close_limit(norms, constants.layer[l]))
-        close |= 1 << i;
-    });
-    if (!__syncthreads_or(close)) return false;
-
-    Square<T> exact{};
-    sweep<1, 1>(
-        stage, z.given.by_row.from(0, down), z.given.by_row.from(0, across),
-        call.batch.layer[l].width, [&](int, int i, T a, T b) { exact[i] += (a - b) * (a - b); },
-        [](const auto&) {});
-    // The other pairs keep the Gram form: a long sum of squares rounds more than one of products.
-    each_entry([&](int i, int, int) { pairs[i] = close >> i & 1 ? exact[i] : pairs[i]; });
-    return true;
-  }
-
-  // Turns the last layer's distances into slopes, and those that wait in the panels too.
-  DSTL_DEVICE T mmd_slopes(Square<T>& pairs) const {
-    const Matrix<T> w = panel.layer[0].z.weights;
-    auto weights =
-        multiply<T, 1, 1>(stage, w.from(0, down), w.from(0, across), call.weight_columns());
-    each_entry([&](int i, int row, int column) {
-      if (call.pairs == DISTINCT_PAIRS && is_diagonal(row, column)) weights.square[0][i] = 0;
-    });
-    // Only the larger tile has the registers for a thread's 16 pairs at once.
-    constexpr int kRun = 8 * Edge;
-    T sum = 0;
-    DSTL_UNROLL
-    for (int first = 0; first < 16; first += kRun) {
-      const auto run_of = [&](const Square<T>& square) {
-        Pack<T, kRun> run;
-        DSTL_UNROLL
-        for (int i = 0; i < kRun; ++i) run[i] = square[first + i];
-        return run;
+  DSTL_DEVICE void add(const Epilogue<F>& epilogue, const Panel<F>& panel, int l,
+                       const Fragment<T>& products) {
+    const KernelConstants<T>& constants = epilogue.constants;
+    Pairs<T> pairs = constants.has_mmd ? epilogue.distances(l, products) : Pairs<T>{};
+    if (constants.has_mmd && l == constants.layers - 1) {
+      const auto load = [&](int layer) {
+        return layer == l ? pairs : panel.load(layer, epilogue.row, epilogue.column);
       };
-      const auto load = [&](int l) {
-        return run_of(l == constants.layers - 1 ? pairs : load_square(slopes(l)));
+      const auto store = [&](int layer, const Fragment<T>& slopes) {
+        Pairs<T> updated = load(layer);
+        epilogue.set_slopes(layer, updated.value, slopes);
+        if (layer == l)
+          pairs = updated;
+        else
+          panel.store(layer, epilogue.row, epilogue.column, updated);
       };
-      const auto store = [&](int l, const Pack<T, kRun>& run) {
-        each_entry([&](int i, int row, int column) {
-          if (i < first || i >= first + kRun) return;
-          if (l == constants.layers - 1)
-            pairs[i] = run[i - first];
-          else
-            slopes(l).at(row, column) = run[i - first];
-        });
-      };
-      sum += mmd_term<ThreadMath<T>>(constants, run_of(weights.square[0]), load, store);
+      sums.mmd += mmd_term<ThreadMath<T>>(
+          constants, epilogue.weights(), [&](int layer) { return load(layer).value; }, store);
     }
-    return sum;
+    if (constants.has_coral) epilogue.add_coral(pairs.value, products, sums.coral);
+    if (epilogue.call.batch.wants_gradient() || l < constants.layers - 1)
+      panel.store(l, epilogue.row, epilogue.column, pairs);
   }
 
-  // Leaves CORAL's slopes in the panel, which frees their registers until the MMD's are added.
-  DSTL_DEVICE void coral_slopes(Square<T> products, CoralSums<T>& sums) const {
-    const CoralRow<T>* const rows = panel.layer[0].z.coral;
-    each_entry([&](int i, int row, int column) {
-      products[i] =
-          coral_term(constants, products[i], rows[down + row], rows[across + column], sums);
-    });
-    store_square(slopes(0), products);
-  }
-
-  DSTL_DEVICE void write_slopes(int l, Square<T> values, bool mirrors) const {
-    // z_i − z_i is 0, but the product would leave the rounding error of its large slope.
-    each_entry(
-        [&](int i, int row, int column) { values[i] = is_diagonal(row, column) ? 0 : values[i]; });
-    store_square(slopes(l), values);
-    const Matrix<T> mirror = panel.layer[l].slopes[panel.sides() - 1];
-    if (mirrors)
-      store_transposed(mirror.from(across - panel.begin[0], down - panel.begin[1]), values);
-  }
-
-  // From the last layer's distances to the slopes of all layers. Returns the MMD term.
-  DSTL_DEVICE T finish(Square<T> pairs, bool mirrors) const {
-    const T mmd = constants.has_mmd ? mmd_slopes(pairs) : 0;
-    if (constants.has_coral) {
-      const Square<T> coral = load_square(slopes(0));
-      each_entry(
-          [&](int i, int, int) { pairs[i] = (constants.has_mmd ? pairs[i] : 0) + coral[i]; });
-    }
-    DSTL_NO_UNROLL
-    for (int l = 0; call.batch.wants_gradient() && l < constants.layers; ++l)
-      write_slopes(l, l == constants.layers - 1 ? pairs : load_square(slopes(l)), mirrors);
-    return mmd;
+  // A tile on the diagonal holds both (i, j) and (j, i). Any other stands for its mirror image too.
+  DSTL_DEVICE void finish(const Call<T>& call, bool is_on_diagonal, int tile, int tiles) const {
+    finish_loss(call, sums.times(is_on_diagonal ? 1 : 2), tile, tiles);
   }
 };
 
-template <class T, int Edge>
-__global__ void __launch_bounds__(kThreads, resident_tiles<T>(Edge))
-    pair_forward(const __grid_constant__ Call<T> call, const __grid_constant__ Panel<T> panel,
-                 const SplitK<T> split) {
-  const Index across = panel.begin[0] + blockIdx.x * Edge * kSquare;
-  const Index down = panel.begin[1] + blockIdx.y * Edge * kSquare;
-  if (call.is_idle() || across < down) return;
-  __shared__ Stage<T, Edge, Edge> stage;
-  const KernelConstants<T>& constants = share_constants(call);
-  const int tile = panel.number_of_tile(blockIdx.x, blockIdx.y);
-  // A tile on the diagonal holds both (i, j) and (j, i). Any other stands for its mirror image too.
-  const bool mirrors = across != down;
+template <class F>
+union ForwardMemory {
+  using Product = TileProduct<F, kTileEdge<F>>;
 
-  T mmd = 0;
-  CoralSums<T> coral{};
+  typename Product::Stages stages;
+  ParkedFragment<typename F::Scalar> parked[2 * Product::kPatches];
+};
+
+template <class F, class Reduction, class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
+    pair_forward(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
+                 const __grid_constant__ Panel<F> panel, const SplitK<T> split) {
+  using Memory = ForwardMemory<F>;
+  using Product = typename Memory::Product;
+  const int row = panel.rows.begin + blockIdx.y * panel.kTile;
+  const int column = panel.columns.begin + blockIdx.x * panel.kTile;
+  if (call.is_idle() || column < row) return;
+  Memory& memory = ptx::shared_memory<Memory>();
+  const KernelConstants<T>& constants = share_constants(call);
+  const int tile = panel.number_of_tile(blockIdx.y, blockIdx.x);
+
   DSTL_NO_UNROLL
   for (int l = 0; l < constants.layers; ++l) {
-    const Matrix<T> z = panel.layer[l].z.by_row;
-    const Index width = call.batch.layer[l].width;
-    const Index depth = l > 0 ? width : round_up(ceil_div(width, split.count), kSlab);
-    const Index first = l > 0 ? 0 : blockIdx.z * depth;
-    auto products = multiply<T, Edge, Edge>(stage, z.from(first, down), z.from(first, across),
-                                            lesser(depth, width - first));
-    if (l == 0 && !split.gather(tile, blockIdx.z, products.square)) return;
+    const Matrix<F>& residuals = packed.layer[l].residuals;
+    Span depth{0, residuals.columns};
+    if (l == 0) depth = depth.part(blockIdx.z, split.count, Product::kDepth);
+    Patch<T> products[Product::kPatches] = {};
+    Product::add(products, memory.stages, residuals.from(row, depth.begin),
+                 residuals.from(column, depth.begin), depth.size());
+    if (l == 0 && !split.gather(tile, blockIdx.z, products)) return;
 
-    bool has_close_pair = false;
+    __syncthreads();  // all have left the stages
+    DSTL_UNROLL
+    for (int f = 0; f < 2 * Product::kPatches; ++f)
+      memory.parked[f].store(&products[f / 2][f % 2 * 8]);
+    Reduction reduction;
     DSTL_NO_UNROLL
-    for (int s = 0; s < Edge * Edge; ++s) {
-      const PairSquare<T, Edge> square{
-          call, constants, panel, stage, down + s / Edge * kSquare, across + s % Edge * kSquare};
-      Square<T> pairs = products.select(s);
-      if (constants.has_coral) square.coral_slopes(pairs, coral);
-      if (constants.has_mmd) has_close_pair |= square.find_distances(l, pairs);
-      if (l < constants.layers - 1)
-        store_square(square.slopes(l), pairs);
-      else
-        mmd += square.finish(pairs, mirrors);
+    for (int f = 0; f < 2 * Product::kPatches; ++f) {
+      const Epilogue<F> epilogue{call, constants, packed, row + Product::row(f / 2),
+                                 column + Product::column(f / 2) + f % 2 * kStep};
+      if (greater(epilogue.row, epilogue.column) >= packed.rows) continue;
+      reduction.add(epilogue, panel, l, memory.parked[f].load());
     }
-    if (threadIdx.x == 0) panel.has_close_pair(l, 0, blockIdx.x, blockIdx.y) = has_close_pair;
+    if (l == constants.layers - 1)
+      return reduction.finish(call, row == column, tile, panel.tiles());
   }
-  Sums sums{};
-  sums.add({mmd, coral.sum, coral.magnitude}, mirrors ? 2 : 1);
-  finish_loss(call, sums, tile, panel.computed_tiles());
 }
+
+// The memory of a pass's panels, and the launches of pair_forward.
+template <class F>
+class Panels {
+  using T = typename F::Scalar;
+
+ public:
+  Panels(const Call<T>& call, int rows, const Stream& stream, Arena& arena)
+      : panel_{}, rows_(rows), slots_(stream.multiprocessors * kResidentBlocks<F>) {
+    panel_.edge = panel_edge(rows, call.batch.layers, 1, stream);
+    for (int l = 0; l < call.batch.layers; ++l)
+      panel_.values[l] = arena.take<T>(panel_.edge * panel_.edge);
+    partials_ = arena.take<Quad<T>>(slots_ * panel_.kTile * panel_.kTile / 4);
+  }
+
+  int edge() const { return panel_.edge; }
+  int most_tiles() const { return (edge() / panel_.kTile) * (edge() / panel_.kTile); }
+
+  // Fills each panel that the plan covers, and calls use(panel). They come column by column.
+  template <class Reduction, class Use>
+  void launch(const Call<T>& call, const Packed<F>& packed, const Stream& stream, Use use) const {
+    constexpr int kMinSplitDepth = 128;
+    const auto span_from = [&](int begin) { return Span{begin, lesser(begin + edge(), rows_)}; };
+    Panel<F> panel = panel_;
+    Index number = 0;
+    for (int column = 0; column < rows_; column += edge())
+      for (int row = 0; row <= column; row += edge()) {
+        if (!call.plan.covers(number++)) continue;
+        panel.rows = span_from(row);
+        panel.columns = span_from(column);
+        const SplitK<T> split{
+            SplitK<T>::count_for(panel.tiles(), slots_, call.batch.layer[0].width / kMinSplitDepth),
+            call.tickets, partials_};
+        const dim3 grid(panel.columns.parts(panel.kTile), panel.rows.parts(panel.kTile),
+                        split.count);
+        stream.launch_with<ForwardMemory<F>>(pair_forward<F, Reduction, T>, grid, call, packed,
+                                             panel, split);
+        use(panel);
+      }
+  }
+
+ private:
+  Panel<F> panel_;
+  int rows_;
+  int slots_;  // the blocks that fill the GPU
+  Quad<T>* partials_;
+};
 
 }  // namespace dstl::cuda

@@ -5,11 +5,13 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
 #include "common/kernels.h"
 #include "cuda/entry_points.h"
+#include "cuda/runtime/ptx.cuh"
 
 #define DSTL_DEVICE __device__ __forceinline__
 
@@ -36,15 +38,31 @@ struct Stream {
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), dim3 grid, int threads,
               const Arguments&... arguments) const {
-    cudaLaunchConfig_t config = {};
-    config.gridDim = grid;
-    config.blockDim = threads;
-    config.stream = handle;
+    const cudaLaunchConfig_t config = configure(grid, threads, 0);
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  // For a kernel of kThreads that calls ptx::shared_memory<Layout>().
+  template <class Layout, class... Parameters, class... Arguments>
+  void launch_with(void (*kernel)(Parameters...), dim3 grid, const Arguments&... arguments) const {
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Layout)));
+    const cudaLaunchConfig_t config = configure(grid, kThreads, sizeof(Layout));
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
   // Blocks for a kernel that strides over `items`.
   int resident_blocks(Index items) const { return int(lesser<Index>(items, 8 * multiprocessors)); }
+
+ private:
+  cudaLaunchConfig_t configure(dim3 grid, int threads, std::size_t shared_bytes) const {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid;
+    config.blockDim = threads;
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = handle;
+    return config;
+  }
 };
 
 // Carves the workspace into arrays. With a null base it only measures them.
@@ -89,19 +107,21 @@ DSTL_DEVICE T read(const void* values, DType dtype, Index index) {
   return value;
 }
 
+template <class To, class From>
+DSTL_DEVICE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 // The `Math` of common/kernels.h.
 template <class T>
-struct ThreadMath : ScalarMath<T> {
-  // In float32 this is one instruction. The library's exp2f adds several for subnormal results.
-  static DSTL_SHARED T exp2(T x) {
-#if defined(__CUDA_ARCH__)
-    if constexpr (sizeof(T) == 4) {
-      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-      return x;
-    }
-#endif
-    return std::exp2(x);
-  }
+struct ThreadMath : ScalarMath<T> {};
+template <>
+struct ThreadMath<float> : ScalarMath<float> {
+  static DSTL_DEVICE float exp2(float x) { return ptx::exp2(x); }
+  static DSTL_DEVICE float rsqrt(float x) { return ptx::rsqrt(x); }
 };
 
 }  // namespace dstl::cuda

@@ -42,6 +42,7 @@ DSTL_DEVICE void block_sums(double (&values)[N]) {
     values[i] = 0;
   }
   __syncthreads();
+  DSTL_NO_UNROLL
   for (int w = 0; w < warps(); ++w) {
     DSTL_UNROLL
     for (int i = 0; i < N; ++i) values[i] += of_warp[w][i];
@@ -64,6 +65,27 @@ DSTL_DEVICE bool is_last_block(unsigned* ticket, unsigned blocks) {
     __threadfence();
   }
   return __syncthreads_or(last);
+}
+
+// Every thread of `blocks` blocks brings its values. True in the last block, where they are then
+// the totals. `partials` has room for N values of each block.
+template <int N>
+DSTL_DEVICE bool grid_sums(double (&values)[N], double* partials, unsigned* ticket, int block,
+                           int blocks) {
+  block_sums(values);
+  DSTL_UNROLL
+  for (int i = 0; i < N; ++i) {
+    if (threadIdx.x == 0) partials[block * N + i] = values[i];
+    values[i] = 0;
+  }
+  if (!is_last_block(ticket, blocks)) return false;
+  DSTL_NO_UNROLL
+  for (int b = threadIdx.x; b < blocks; b += blockDim.x) {
+    DSTL_UNROLL
+    for (int i = 0; i < N; ++i) values[i] += partials[b * N + i];
+  }
+  block_sums(values);
+  return true;
 }
 
 // Where too few long sums would leave the GPU idle, each is split between `count` blocks.

@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..constants import DIFFERENCES, FLOAT64
+from ..first_use import TensorCoreCheck
 from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
 from .extension import NativeBackend, batch_tuple, import_extension, plan_tuple
+
+# One product in place of three must save more time than the launches of a retry that does nothing.
+MIN_HALF_PRODUCTS = 2**30
 
 
 class CudaBackend(NativeBackend):
@@ -22,14 +27,19 @@ class CudaBackend(NativeBackend):
         self.index = torch.cuda.current_device() if device.index is None else device.index
         try:
             with self.on_device():
-                self.use(module.Device(self.index))
+                self.use(module.Device(self.index), torch.device("cuda", self.index))
         except RuntimeError as error:
             raise UnavailableError(
                 f"{error}: reinstall dstl_ops with a CUDA toolkit that suits this GPU and driver"
             ) from None
 
-    def use(self, kernels: Any) -> None:
+    def use(self, kernels: Any, device: torch.device) -> None:
         self.kernels = kernels
+        self.tensor_cores = TensorCoreCheck("CUDA", device, self._discrepancy)
+        if kernels.has_tensor_cores:
+            self.min_half_products = MIN_HALF_PRODUCTS
+        else:
+            self.tensor_cores.verdict = False
         self.cheap_float64_products = 2**20 * kernels.multiprocessors / kernels.float64_slowdown
         # This setting gives each tensor bounds of its own, for compute-sanitizer to check.
         kernels.separates_arrays = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"
@@ -55,8 +65,33 @@ class CudaBackend(NativeBackend):
         operands: Operands,
         results: list[Tensor],
     ) -> None:
+        self._discrepancy(self._uses_tensor_cores(plan), problem, plan, features, operands, results)
+
+    def sum_columns(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    ) -> Tensor:
+        members = members.contiguous()
+        sums = members.new_empty(2, members.shape[1], dtype=torch.float64)
+        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
+        columns = members.data_ptr(), members.shape[1]
+        self._launch(self.kernels.sum_columns, *arguments, *columns, self._uses_tensor_cores(plan))
+        return sums
+
+    def _uses_tensor_cores(self, plan: Plan) -> bool:
+        has_products = plan.algorithm != DIFFERENCES and plan.precision != FLOAT64
+        return has_products and self.tensor_cores.passes()
+
+    def _discrepancy(
+        self,
+        on_tensor_cores: bool,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        operands: Operands,
+        results: list[Tensor],
+    ) -> None:
         batch = batch_tuple(features, operands, results)
-        self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch)
+        self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch, on_tensor_cores)
 
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self._launch(self.kernels.step, step)

@@ -11,7 +11,7 @@ template <class T, class Visit>
 DSTL_DEVICE void each_element(const Call<T>& call, int l, Visit visit) {
   for (Index i = blockIdx.x * kWarps + warp(); i < call.batch.total_rows(); i += gridDim.x * kWarps)
     for (Index k = lane(); k < call.batch.layer[l].width; k += kWarp) {
-      const T z = call.centred(l, i, k, call.feature(l, i, k));
+      const T z = call.residual(l, 0, k, call.feature(l, i, k));
       call.gradient(l, i, k, [&](auto& gradient) { visit(gradient, z); });
     }
 }
