@@ -31,7 +31,7 @@ struct Tiling {
     double width = work_per_pair;
     constexpr double kKernelAsFeatures = 16;  // a pair's kernel costs as much as so many features
     for (int l = 0; l < batch.layers; ++l) width += batch.layer[l].width + kKernelAsFeatures;
-    const double work = rows * (3 * rows + 3 * kPassOperations) * width * 12 / kLanes<float>;
+    const double work = rows * (3 * rows + 3 * kPassOperations) * width * 6 / kLanes<float>;
     return {offered.for_work(work), rows, kMaxBlock, 0};
   }
 

@@ -19,7 +19,7 @@ from .extension import (
 )
 
 # Below this N²d, rounding to 16 bits takes longer than the products save.
-MIN_HALF_PRODUCTS = 2.0**23
+MIN_HALF_PRODUCTS = 2.0**22
 
 # The kernel of this problem plays no part in a median.
 _DISTANCES = Problem(
