@@ -1,7 +1,8 @@
 # `make demo` and `make test` set up everything that they need, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
+NATIVE_SOURCES := $(shell find csrc -type f)
+BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt dstl_ops/backends/constants.py $(NATIVE_SOURCES)
 
 .PHONY: demo test lint sanitize bench-warm bench gpu
 
@@ -16,7 +17,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 sanitize: .venv/installed
 	PYTHON=$(CURDIR)/$(BIN)/python tests/sanitize.sh

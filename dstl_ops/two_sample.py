@@ -79,7 +79,7 @@ def mmd_test(
     if group is not None:
         from ._ops.distributed import agree_on_test, gather
 
-        features, _, team = gather(problem, features, (), group)
+        features, _, team = gather((problem, bandwidths), features, (), group)
         backend, drawn = team or backend, agree_on_test(permutations, drawn, group)
     inputs.check_rows(problem, features)
     if bandwidths:

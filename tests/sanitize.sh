@@ -15,5 +15,5 @@ CMAKE_BUILD_TYPE=None DSTL_OPS_CUDA=0 \
 cd "$target"
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 \
-  "$python" -m pytest "$root"/tests/test_{losses,cpu,gate,convlstm}.py -k cpu- --capture=sys \
+  "$python" -m pytest "$root"/tests/test_{losses,kernels,two_sample,cpu,gate,convlstm}.py -k cpu- --capture=sys \
   --hypothesis-profile=thorough "$@"

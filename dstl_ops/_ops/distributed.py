@@ -19,10 +19,11 @@ from ..backends.interface import DTYPE_CODES, Backend, Features, Operands, Plan,
 from ..backends.reference import REFERENCE
 from ..backends.selection import select
 from .inputs import PerRow
+from .problem import Setting
 
 DTYPES = (*DTYPE_CODES, torch.int64)
 # A checksum of the loss's settings, then the rows, width and dtype of each tensor, and last a
-# checksum of the back end.
+# checksum of how this rank would compute it.
 HEADER_LENGTH = 2 + 3 * 2 * MAX_LAYERS
 REJECTED = -1
 # From this many rows on, sharing the pairs saves more time than summing the gradients takes.
@@ -79,19 +80,25 @@ class RankTeam:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def gather(
-    problem: Problem, features: Features, per_row: PerRow, group: dist.ProcessGroup
+    setting: Setting,
+    features: Features,
+    per_row: PerRow,
+    group: dist.ProcessGroup,
+    route: object = None,
 ) -> tuple[Features, PerRow, Any]:
     """Every rank's rows in rank order, and a RankTeam or None. If a rank is at fault, all raise."""
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that has this rank, but got {group!r}")
-    tensors = [*features, *per_row]
+    (problem, bandwidths), tensors = setting, [*features, *per_row]
     header = [zlib.crc32(repr(problem).encode())]
     for x in tensors:
         header += len(x), x.shape[1:].numel(), DTYPES.index(x.dtype)
     backend = select(features[0].device)
     header += [0] * (HEADER_LENGTH - 1 - len(header))
-    headers = _exchange([*header, zlib.crc32(backend.describe().encode())], group)
-    # Other kernels, threads or GPUs would cut the pairs into other panels.
+    # Ranks can share the pairs only if all cut them into the same panels, weigh them by the same
+    # kernel, and then make the same collective calls.
+    manner = backend.describe(), route, [x.item() for x in bandwidths if x is not None]
+    headers = _exchange([*header, zlib.crc32(repr(manner).encode())], group)
     are_alike = len({theirs.pop() for theirs in headers}) == 1
     _require_agreement(headers)
 

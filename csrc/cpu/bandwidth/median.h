@@ -9,32 +9,50 @@ namespace dstl::DSTL_ISA {
 namespace detail {
 
 // The value that sorting would put at `rank`. A sample brackets it, and one vectorised pass then
-// leaves few enough values for a scalar selection. `count` is a multiple of kLanes.
+// leaves far fewer values to go on with. `count` is a multiple of kLanes.
 template <class T>
-T select_rank(T* values, Index count, Index rank) {
+T select_rank(T* values, Index count, Index rank, ThreadTeam team) {
   const auto nth = [](T* begin, Index size, Index n) {
     std::nth_element(begin, begin + n, begin + size);
     return begin[n];
   };
+  if (count <= 1024) return nth(values, count, rank);
   std::vector<T> kept;
   // A prime stride does not fall into step with the tiles.
-  for (Index i = 0, stride = count < 500'000 ? 53 : 251; i < count; i += stride)
+  for (Index i = 0, stride = count < 20'000    ? 13
+                             : count < 500'000 ? 53
+                                               : 251;
+       i < count; i += stride)
     kept.push_back(values[i]);
   const Index size = kept.size(), middle = rank * size / count, margin = 1 + 2 * std::sqrt(size);
   const Vector<T> low = broadcast(nth(kept.data(), size, greater<Index>(0, middle - margin)));
   const Vector<T> high = broadcast(nth(kept.data(), size, lesser(size - 1, middle + margin)));
 
+  team = team.for_work(4 * kPassOperations * count);
+  std::vector<std::pair<Index, std::vector<T>>> parts(team.threads);
+  team.split(count, kLanes<T>, [&](Span own, int thread) {
+    Index below = 0;
+    std::vector<T> inside;
+    for (Index i = own.begin; i < own.end; i += kLanes<T>) {
+      const unsigned is_below = lanes_below<T>(load(values + i), low);
+      below += __builtin_popcount(is_below);
+      const unsigned outside = is_below | lanes_below<T>(high, load(values + i));
+      for (unsigned lanes = ~outside & ((1 << kLanes<T>)-1); lanes; lanes &= lanes - 1)
+        inside.push_back(values[i + __builtin_ctz(lanes)]);
+    }
+    parts[thread] = {below, std::move(inside)};
+  });
   Index below = 0;
   kept.clear();
-  for (Index i = 0; i < count; i += kLanes<T>) {
-    const unsigned is_below = lanes_below<T>(load(values + i), low);
-    below += __builtin_popcount(is_below);
-    const unsigned outside = is_below | lanes_below<T>(high, load(values + i));
-    for (unsigned inside = ~outside & ((1 << kLanes<T>)-1); inside; inside &= inside - 1)
-      kept.push_back(values[i + __builtin_ctz(inside)]);
+  for (const auto& [own_below, inside] : parts) {
+    below += own_below;
+    kept.insert(kept.end(), inside.begin(), inside.end());
   }
-  const bool is_bracketed = below <= rank && rank < below + Index(kept.size());
-  return is_bracketed ? nth(kept.data(), kept.size(), rank - below) : nth(values, count, rank);
+  if (rank < below || rank >= below + Index(kept.size())) return nth(values, count, rank);
+  if (Index(kept.size()) > count / 2) return nth(kept.data(), kept.size(), rank - below);  // ties
+  const Index left = kept.size();
+  kept.resize(round_up(left, kLanes<T>), std::numeric_limits<T>::infinity());
+  return select_rank(kept.data(), kept.size(), rank - below, team);
 }
 
 }  // namespace detail
@@ -67,7 +85,7 @@ T median_distance(const PairPass<T>& pass, Index block_rows, Scratch& scratch) {
                         distances + first_slot(i) + wanted.begin - i - 1);
         }
       });
-  return detail::select_rank(distances, padded, (pairs - 1) / 2);
+  return detail::select_rank(distances, padded, (pairs - 1) / 2, pass.tiling.team);
 }
 
 }  // namespace dstl::DSTL_ISA

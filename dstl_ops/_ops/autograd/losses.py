@@ -21,7 +21,15 @@ from ..inputs import PerRow, check_rows
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix
 from ..plan import empty_results, evaluate, is_radial
 from ..problem import Setting, geometric_scales
-from .routing import Gradients, Routes, call, define_operator, reference_backward, saveable
+from .routing import (
+    Gradients,
+    Routes,
+    call,
+    define_operator,
+    describe_route,
+    reference_backward,
+    saveable,
+)
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -45,7 +53,8 @@ def discrepancy(
     if group is not None:
         from ..distributed import gather  # only here, because it loads torch._dynamo
 
-        features, per_row, team = gather(problem, features, per_row, group)
+        route = describe_route([*features, *per_row, *[x for x in bandwidths if x is not None]])
+        features, per_row, team = gather(setting, features, per_row, group, route)
     check_rows(problem, features)  # after gathering, since one rank's shard may be empty
     if bandwidths or problem.weighting == constants.BY_ROW or problem.pairs == constants.RING_PAIRS:
         return _with_operands(setting, features, per_row, team)

@@ -50,6 +50,12 @@ def call(
     return routes.without_gradient(backend, *arguments)
 
 
+def describe_route(tensors: Sequence[Tensor]) -> list[bool]:
+    """Everything about these tensors that decides a call's route."""
+    is_transformed = torch_compat.under_function_transform() or torch_compat.under_forward_ad()
+    return [is_transformed, needs_operator(tensors), *[needs_gradient([x]) for x in tensors]]
+
+
 def needs_operator(tensors: Sequence[Tensor]) -> bool:
     """Whether taking raw addresses would be unsafe, or would hide the call from a tracer."""
     if torch.compiler.is_compiling():
