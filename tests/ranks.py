@@ -2,6 +2,8 @@
 
 import copy
 import sys
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 
 import oracle
@@ -13,6 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import dstl_ops
+from dstl_ops._ops import distributed
+from dstl_ops.backends.selection import select
+from dstl_ops.kernels import Laplace, Polynomial
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -20,10 +25,14 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SPLITS = {"even": (6, 4), "unequal": (1, 7), "no-source": (0, 3), "empty": (99, 99)}
 
 
-def shard(case, split):
-    def own(x, cut):
-        return x[cut:] if dist.get_rank() else x[:cut]
+ROW_WEIGHTS = "source_weights", "target_weights"
 
+
+def own(x, cut):
+    return x[cut:] if dist.get_rank() else x[:cut]
+
+
+def shard(case, split):
     features = [own(x, split[i % 2]) for i, x in enumerate(case.features)]
     return features, tuple(own(x, cut) for x, cut in zip(case.classes, split, strict=False))
 
@@ -156,6 +165,117 @@ def a_copied_module_shares_its_group():
     assert copied(*shard(case, (5, 7))[0]) == case(*case.features)
 
 
+# Several panels of pairs on any CPU.
+SHARED_ROWS, SHARED_SPLIT = (583, 437), (401, 90)
+ALL_ROWS = sum(SHARED_ROWS)
+
+
+@contextmanager
+def watching(method, threads=(1, 1), least_rows=ALL_ROWS):
+    """Gives a list that gets this rank's own part of each pass, before the ranks add theirs up."""
+    backend, parts, before = select(torch.device("cpu")), [], torch.get_num_threads()
+    compute = getattr(backend, method)
+
+    def watched(*arguments):
+        sums = compute(*arguments)
+        parts.append((arguments[-1][0] if sums is None else sums).clone())
+        return sums
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distributed, "MIN_SHARED_ROWS", least_rows)
+        patch.setattr(backend, method, watched)
+        torch.set_num_threads(threads[dist.get_rank()])
+        yield parts
+    torch.set_num_threads(before)
+
+
+def assert_is_a_share(part, whole):
+    assert not torch.allclose(part, whole, rtol=1e-3, atol=0)
+    dist.all_reduce(part)
+    assert_close(part, whole, rtol=1e-5, atol=0)
+
+
+def assert_near(found, expected):
+    for x, wanted in zip(found, expected, strict=True):
+        assert (x - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+def shared_cases():
+    weights = torch.rand(ALL_ROWS, generator=torch.Generator().manual_seed(0))
+    by_row = dict(zip(ROW_WEIGHTS, weights.split(SHARED_ROWS), strict=True))
+    bandwidth = torch.tensor(11.0, requires_grad=True)
+    yield make("lmmd", *SHARED_ROWS, detach_bandwidth=False)
+    yield make("jmmd", *SHARED_ROWS)
+    yield make("mk_mmd", *SHARED_ROWS, kernel=Laplace("median"))
+    yield make("mk_mmd", *SHARED_ROWS, fix_sigma=bandwidth)
+    yield make("mk_mmd-unbiased", *SHARED_ROWS, kernel=Polynomial(), **by_row)
+
+
+def a_large_batch_equals_one_process(case, shares, **circumstances):
+    """A bandwidth belongs to no rank's rows, so every rank gets its whole gradient once."""
+    bandwidths = [case.keywords["fix_sigma"]] if "fix_sigma" in case.keywords else []
+    case.features = case.leaves()
+    expected = case(*case.features)
+    gradients, layers = (
+        torch.autograd.grad(expected, case.features + bandwidths),
+        len(case.features),
+    )
+    own_gradients = shard(replace(case, features=gradients[:layers]), SHARED_SPLIT)[0]
+    features, classes = shard(case, SHARED_SPLIT)
+    weights = {
+        name: own(case.keywords[name], cut)
+        for name, cut in zip(ROW_WEIGHTS, SHARED_SPLIT, strict=True)
+        if name in case.keywords
+    }
+    with watching("discrepancy", **circumstances) as parts:
+        loss = call(replace(case, keywords=case.keywords | weights), features, classes)
+    found = torch.autograd.grad(loss, features + bandwidths)
+    assert_near([loss, *found], [expected, *(2 * x for x in own_gradients), *gradients[layers:]])
+    (part,) = parts
+    if shares:
+        assert_is_a_share(part, loss.detach())
+    else:
+        assert part == loss
+
+
+def a_test_equals_one_process(seed, shares, **circumstances):
+    """The ranks' generators differ, and without a seed the first rank's counts."""
+    case = make("mk_mmd", *SHARED_ROWS, seed=3)
+    case.features[1] = (case.features[1] - 0.3) / 1.2  # so that the p-value is not the least one
+    torch.manual_seed(0)
+    with watching("sum_columns") as wholes:
+        expected = dstl_ops.mmd_test(*case.features, permutations=99, seed=seed)
+    torch.manual_seed(dist.get_rank())
+    with watching("sum_columns", **circumstances) as parts:
+        samples = shard(case, SHARED_SPLIT)[0]
+        found = dstl_ops.mmd_test(*samples, permutations=99, seed=seed, group=dist.group.WORLD)
+    assert found.p_value == expected.p_value > 0.01
+    precision = 1e-4 * expected.null.std().item()
+    assert found.statistic == pytest.approx(expected.statistic, abs=precision)
+    assert_close(found.null, expected.null, rtol=0, atol=precision)
+    if shares:
+        assert_is_a_share(*parts, *wholes)
+    else:
+        assert_near(parts, wholes)
+
+
+def a_test_raises_on_every_rank():
+    samples = shard(make("mk_mmd", 12, 9), (6, 4))[0]
+    for counts, message in ((9, 19), "the same permutations"), ((9, 0), "rank 1|must be from 1"):
+        with pytest.raises(ValueError, match=message):
+            count = counts[dist.get_rank()]
+            dstl_ops.mmd_test(*samples, permutations=count, group=dist.group.WORLD)
+
+
+# When ranks share the tiles, and when each computes them all.
+CIRCUMSTANCES = [
+    {"shares": True},
+    {"shares": True, "threads": (2, 2)},
+    {"shares": False, "threads": (1, 2)},
+    {"shares": False, "least_rows": ALL_ROWS + 1},
+]
+
+
 def main():
     # With a GPU the default would be NCCL, which these tensors cannot use.
     dist.init_process_group("gloo" if torch.cuda.is_available() else None)
@@ -173,6 +293,12 @@ def main():
     a_group_of_one()
     a_compiled_module()
     a_copied_module_shares_its_group()
+    for circumstances in CIRCUMSTANCES:
+        for case in shared_cases():
+            a_large_batch_equals_one_process(case, **circumstances)
+        for seed in 7, None:
+            a_test_equals_one_process(seed, **circumstances)
+    a_test_raises_on_every_rank()
     print(f"rank {dist.get_rank()} passed", flush=True)
     dist.destroy_process_group()
 
