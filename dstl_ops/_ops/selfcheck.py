@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32, float64
 
-STEP, LAYER = "sa_convlstm_step", "SAConvLSTM1d"
+STEP, LAYER, TEST = "sa_convlstm_step", "SAConvLSTM1d", "mmd_test"
 CLASSES = 3
 SECONDS_PER_TIMING = 0.05
 
@@ -27,11 +27,16 @@ class Case:
     collapsed: bool = False
     """Whether the rows of a class nearly coincide, as they do after training."""
     keywords: dict[str, Any] = field(default_factory=dict)
+    kernel: tuple[Any, ...] = ()
+    """The name of a class in `dstl_ops.kernels`, and its arguments."""
+    weighted: bool = False
+    """Whether each row has a weight of its own."""
 
     def __str__(self) -> str:
         words = [self.op, "x".join(map(str, self.shape))]
         words += [str(self.dtype).removeprefix("torch.")] * (self.dtype is not float32)
-        words += ["collapsed"] * self.collapsed
+        words += ["collapsed"] * self.collapsed + ["weighted"] * self.weighted
+        words += map(str, self.kernel)
         return " ".join([*words, *(f"{name}={value}" for name, value in self.keywords.items())])
 
 
@@ -50,6 +55,15 @@ _EVERYWHERE = [
     Case("lmmd", (150, 131, 70), bfloat16),
     Case("mk_mmd", (150, 131, 70), float16, collapsed=True),
     Case("cor_mmd", (150, 131, 70), float64),
+    # The other kernels, the median and row weights, row by row and in tiles.
+    Case("mk_mmd", (33, 30, 250), kernel=("Laplace", "median"), weighted=True),
+    Case("lmmd", (150, 131, 70), collapsed=True, kernel=("Laplace",)),
+    Case("jmmd", (150, 131, 70), kernel=("RationalQuadratic", "median")),
+    Case("mk_mmd", (150, 131, 70), collapsed=True, kernel=("Energy",)),
+    Case("mk_mmd", (150, 131, 261), kernel=("Polynomial",)),
+    Case("mk_mmd", (150, 131, 70), keywords={"estimator": "unbiased"}, weighted=True),
+    Case(TEST, (150, 131, 261), keywords={"permutations": 299}),
+    Case(TEST, (33, 70, 3), float64, keywords={"permutations": 19}, kernel=("Energy",)),
     # CORAL through pairs of rows, through covariances, and through very small ones.
     Case("coral", (380, 330, 730)),
     Case("coral", (9001, 8000, 130)),
@@ -70,6 +84,9 @@ def cases(panel_rows: int) -> list[Case]:
         Case("jmmd", (*rows, 9)),
         Case("lmmd", (*rows, 261), collapsed=True),
         Case("mk_mmd", (*rows, 261)),
+        Case(TEST, (*rows, 9), keywords={"permutations": 99}),
+        # So many rows that the median comes from a draw.
+        Case("mk_mmd", (1050, 1001, 3), kernel=("Gaussian", "median")),
     ]
 
 
@@ -100,7 +117,8 @@ def prepare(
 
     def run() -> Results:
         values = function(*leaves)
-        return Results([x.detach() for x in values], torch.autograd.grad(values, leaves, seeds))
+        gradients = () if case.op == TEST else torch.autograd.grad(values, leaves, seeds)
+        return Results([x.detach() for x in values], gradients)
 
     return run
 
@@ -119,13 +137,24 @@ def _loss(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Probl
         features = normal(CLASSES, width)[labels] + 0.02 * features
     # The domains differ enough that the loss does not cancel, so its error can be relative.
     inputs = [features[:n], 1.2 * features[n:] + 0.5]
-    loss, keywords = getattr(api, case.op), case.keywords
+    loss, keywords = getattr(api, case.op), dict(case.keywords)
+    if case.kernel:
+        keywords["kernel"] = getattr(api.kernels, case.kernel[0])(*case.kernel[1:])
+    if case.weighted:
+        weights = place(normal(n + m).relu()).split([n, m])
+        keywords["source_weights"], keywords["target_weights"] = weights
+    if case.op == TEST:
+        return lambda *x: _as_tensors(loss(*x, seed=0, **keywords)), inputs, []
     if case.op == "jmmd":
         inputs += probs.split([n, m])
         return lambda *x: [loss(x[::2], x[1::2], **keywords)], inputs, []
     target_probs = place(probs[n:])
     classes = [labels[:n].to(target_probs.device), target_probs] if case.op == "lmmd" else []
     return lambda *x: [loss(*x, *classes, **keywords)], inputs, []
+
+
+def _as_tensors(test: Any) -> list[Tensor]:
+    return [test.null.new_tensor(test.statistic), test.null]
 
 
 def _step(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
@@ -150,7 +179,7 @@ def _layer(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Prob
 
 
 def errors(found: Results, truth: Results) -> list[float]:
-    """Of the values and of the gradients, each the largest of any tensor by relative norm."""
+    """Of the values and of any gradients, each the largest of any tensor by relative norm."""
 
     def error(x: Tensor, true: Tensor) -> Tensor:
         return torch.dist(x.cpu().double(), true.cpu()) / float(true.norm())
@@ -159,17 +188,19 @@ def errors(found: Results, truth: Results) -> list[float]:
     return [
         float(torch.stack([error(x, true) for x, true in zip(*pair, strict=True)]).max())
         for pair in zip(found, truth, strict=True)
+        if pair[1]
     ]
 
 
-def bounds(case: Case) -> tuple[float, float]:
-    """Of the values and of the gradients, from docs/behaviour.md and docs/convlstm.md."""
+def bounds(case: Case) -> tuple[float, ...]:
+    """Of the values and of any gradients, from docs/behaviour.md and docs/convlstm.md."""
     rounding = torch.finfo(case.dtype).eps
     if case.op in (STEP, LAYER):
         return 1e-5 + rounding, 1e-5 + rounding
     if case.dtype.itemsize == 2:
         return 1e-3, 3e-3 + rounding
-    return (1e-10, 1e-10) if case.dtype is float64 else (1e-4, 1e-4)
+    bound = 1e-10 if case.dtype is float64 else 1e-4
+    return (bound,) if case.op == TEST else (bound, bound)
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:
@@ -198,14 +229,14 @@ def _compare(api: ModuleType, name: str, device: torch.device, case: Case) -> tu
     faults = [
         f"the {part}'s error is above {bound:.0e}"
         for part, error, bound in zip(
-            ("value", "gradient"), found_errors, bounds(case), strict=True
+            ("value", "gradient"), found_errors, bounds(case), strict=False
         )
         if not error <= bound
     ]
     # On a GPU the order of the blocks varies, so a race would show here.
     if not all(map(torch.equal, _flat(found), _flat(again))):
         faults.append("two calls differ")
-    figures = "{:9.0e}{:10.0e}".format(*found_errors)
+    figures = " ".join(f"{error:9.0e}" for error in found_errors).ljust(19)
     return f"{figures}{1e3 * seconds:10.3f}{reference_seconds / seconds:9,.0f}x", ", ".join(faults)
 
 
