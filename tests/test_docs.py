@@ -43,23 +43,34 @@ def test_examples(page, monkeypatch, tmp_path):
             exec(compile(code, f"an example of {page.name}", "exec"), names)
 
 
-@pytest.mark.parametrize("op", cases.OPS)
-def test_the_api_page_has_every_argument_and_default(op):
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    table = re.findall(r"^\| `(\w+)` \| `(.+?)` \| ", page[page.index("## The kernel") :], re.M)
-    kernel = ", ".join(f"{keyword}={default}" for keyword, default in table)
-    listed = re.search(rf"^{op}\((.*)\)$", page, re.M)[1].replace("<kernel>", kernel)
+def assert_is_the_signature(listed, function):
     documented = inspect.signature(eval(f"lambda {listed}: None")).parameters
-    actual = inspect.signature(getattr(dstl_ops, op)).parameters
+    actual = inspect.signature(function).parameters
     assert list(documented) == list(actual)
     for name, parameter in actual.items():
         assert parameter.kind == documented[name].kind
         assert parameter.default in (documented[name].default, ...)
 
 
-def replacements():
+@pytest.mark.parametrize("op", [*cases.OPS, "mmd_test"])
+def test_the_docs_have_every_argument_and_default(op):
+    api, test = ((ROOT / "docs" / x).read_text("utf-8") for x in ("api.md", "two-sample.md"))
+    table = re.findall(r"^\| `(\w+)` \| `(.+?)` \| ", api[api.index("## The kernel") :], re.M)
+    kernel = ", ".join(f"{keyword}={default}" for keyword, default in table)
+    listed = re.search(rf"^{op}\((.*)\)$", api + test, re.M)[1].replace("<kernel>", kernel)
+    assert_is_the_signature(listed, getattr(dstl_ops, op))
+
+
+@pytest.mark.parametrize("name", dstl_ops.kernels.__all__)
+def test_the_docs_have_every_kernel(name):
+    page = (ROOT / "docs" / "kernels.md").read_text("utf-8")
+    listed = re.search(rf"^\| `{name}\((.*)\)` \| ", page, re.M)[1]
+    assert_is_the_signature(listed, getattr(dstl_ops.kernels, name))
+
+
+def replacements(page):
     """Each project's one-line replacements, in the order of its table."""
-    sections = re.split(r"^## ", MIGRATION.read_text("utf-8"), flags=re.M)[1:]
+    sections = re.split(r"^## ", page.read_text("utf-8"), flags=re.M)[1:]
     found = {s.split("\n")[0]: re.findall(r"^\| [^|]+ \| `(.+)` \|$", s, re.M) for s in sections}
     return {project: lines for project, lines in found.items() if lines}
 
@@ -74,15 +85,28 @@ def udtl_coral(s, t, d, **_):
     return (a.T @ a - b.T @ b).square().mean() / (4 * d * d)
 
 
+def tllib_gram(s, t):
+    distances = oracle.squared_distances(torch.cat([s, t]))
+    return sum(torch.exp(-distances / (2 * 2**k * distances.detach().mean())) for k in range(-3, 2))
+
+
 def tllib_mk_mmd(estimator):
-    def loss(s, t, n, **_):
-        z = torch.cat([s, t]).detach()
-        mean_distance = (z[:, None] - z).square().sum(2).mean()
-        widths = [2 * 2**k * mean_distance for k in range(-3, 2)]
-        terms = [oracle.mk_mmd(s, t, estimator, kernel_num=1, fix_sigma=b) for b in widths]
-        return sum(terms) + 2 / (n - 1)
+    return lambda s, t, n, **_: oracle.estimate(tllib_gram(s, t), n, estimator) + 2 / (n - 1)
+
+
+def tllib_jmmd(estimator):
+    def loss(s, t, source_probs, probs, n, **_):
+        distances = oracle.squared_distances(torch.cat([source_probs, probs]))
+        joint = tllib_gram(s, t) * torch.exp(-distances / (2 * 0.92**2))
+        return oracle.estimate(joint, n, estimator) + 2 / (n - 1)
 
     return loss
+
+
+def tlfd_mk_mmd(s, t, n, **_):
+    """Every pair counts, the diagonal too, but the divisor is that of distinct pairs."""
+    ss, tt, st = oracle.blocks(tllib_gram(s, t), n)
+    return (ss + tt - 2 * st).sum() / (n * (n - 1))
 
 
 # For each row of the page: a case of the recorded values, or else the project's formula.
@@ -90,12 +114,18 @@ STANDARDS = {
     "DSAN": ["dsan_lmmd"],
     "DeepDA": ["deepda_mkmmd_unequal", "deepda_coral_unequal", deepda_lmmd],
     "UDTL": ["udtl_mkmmd", "udtl_jmmd", udtl_coral],
-    "Transfer-Learning-Library": ["tllib_coral", tllib_mk_mmd("unbiased"), tllib_mk_mmd("linear")],
-    "TL-Fault-Diagnosis-Library": ["tlfd_lmmd_live_bandwidth"],
+    "Transfer-Learning-Library": [
+        "tllib_coral",
+        tllib_mk_mmd("unbiased"),
+        tllib_mk_mmd("linear"),
+        tllib_jmmd("unbiased"),
+        tllib_jmmd("linear"),
+    ],
+    "TL-Fault-Diagnosis-Library": ["tlfd_lmmd_live_bandwidth", tlfd_mk_mmd],
 }
 ROWS = [
     pytest.param(line, standard, id=f"{project}-{line.partition('(')[0]}")
-    for project, lines in replacements().items()
+    for project, lines in replacements(MIGRATION).items()
     for line, standard in zip(lines, STANDARDS[project], strict=True)
 ]
 
@@ -123,7 +153,8 @@ def test_replacements(request, line, standard):
 
     if callable(standard):
         case = cases.make("lmmd", 11, 11, dtype=torch.float64)
-        names = the_pages_names(*case.features, *case.classes)
+        source_probs = case.features[0][:, :4].softmax(1)
+        names = the_pages_names(*case.features, *case.classes, source_probs=source_probs)
         expected = with_gradients(standard(**names))
     else:
         with np.load(request.getfixturevalue("shared") / "conformance/peer_values.npz") as archive:
