@@ -36,6 +36,12 @@ class _Bank(KernelChoice):
     scales: Sequence[float] = (1.0,)
     weights: Sequence[float] | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("scales", "weights"):  # a copy, so that later changes cannot reach a cache
+            if isinstance(value := getattr(self, name), Tensor):
+                object.__setattr__(self, name, tuple(value.tolist()))
+
 
 @dataclass(frozen=True)
 class Gaussian(_Bank):

@@ -90,8 +90,11 @@ class MKMMDLoss(_Loss):
         source_weights: Tensor | None = None,
         target_weights: Tensor | None = None,
     ) -> Tensor:
-        weights = {"source_weights": source_weights, "target_weights": target_weights}
-        return mk_mmd(source, target, **(self._keywords() | weights))
+        weights: dict[str, Any] = {
+            "source_weights": source_weights,
+            "target_weights": target_weights,
+        }
+        return mk_mmd(source, target, **self._keywords(), **weights)
 
 
 class JMMDLoss(_Loss):

@@ -111,7 +111,7 @@ def mmd_test(
 def _as_rows(name: str, values: Any) -> Tensor:
     if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
         # Torch takes no negative strides or foreign byte order, and warns of a read-only array.
-        values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), "CW"))
+        values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
     if not isinstance(values, Tensor):
         found = (
             f"an array of {values.dtype}"

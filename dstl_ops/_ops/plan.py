@@ -16,7 +16,15 @@ from ..backends.constants import (
     TENSOR_BANDWIDTH,
     TILES,
 )
-from ..backends.interface import Backend, Features, Operands, Plan, Problem, widest_dtype
+from ..backends.interface import (
+    Backend,
+    Features,
+    Operands,
+    Plan,
+    Problem,
+    accumulation_dtype,
+    widest_dtype,
+)
 from ..backends.median import median_blocks
 from ..backends.torch_compat import allows_reduced_products
 
@@ -36,11 +44,9 @@ def evaluate(
 ) -> list[Tensor]:
     """The loss and then, if wanted, the gradient of each of `features`."""
     features = [x.contiguous() for x in features]
-    if operands.labels is not None:  # the others are made above, and so are contiguous already
-        labels, probabilities, *others = operands
-        assert probabilities is not None
-        if not (labels.is_contiguous() and probabilities.is_contiguous()):
-            operands = Operands(labels.contiguous(), probabilities.contiguous(), *others)
+    labels, probabilities = operands[:2]  # the other operands are our own, and contiguous
+    if labels is not None and probabilities is not None:
+        operands = Operands(labels.contiguous(), probabilities.contiguous(), *operands[2:])
     for kernel in problem.kernels:
         if kernel.bandwidth == MEDIAN_BANDWIDTH:
             problem, operands = find_medians(backend, problem, features, operands)
@@ -89,7 +95,13 @@ def find_medians(
 
 def empty_results(features: Features, with_gradient: bool) -> list[Tensor]:
     """For contiguous features. A gradient stays float32 until a loss scaler's factor is in it."""
-    dtype = float64 if features[0].dtype is float64 else float32
+    dtype = features[0].dtype
+    if dtype.itemsize > 2 and len(features) == 2:  # naming a dtype would cost a microsecond
+        value = features[0].new_empty(())
+        return (
+            [value, empty_like(features[0]), empty_like(features[1])] if with_gradient else [value]
+        )
+    dtype = accumulation_dtype(dtype)
     results = [features[0].new_empty((), dtype=dtype)]
     if with_gradient:
         results += [empty_like(x, dtype=dtype) for x in features]

@@ -18,7 +18,8 @@ def select_subsets(members: Tensor, size: int, seed: int, first: int) -> None:
         arguments = members.data_ptr(), *members.shape, size, seed, first
         backend.kernels.select_subsets(*arguments, torch.get_num_threads())
     else:
-        members.copy_(torch.from_numpy(reference_subsets(*members.shape, size, seed, first)))
+        rows, columns = members.shape
+        members.copy_(torch.from_numpy(reference_subsets(rows, columns, size, seed, first)))
 
 
 def reference_subsets(rows: int, columns: int, size: int, seed: int, first: int) -> np.ndarray:
@@ -31,7 +32,7 @@ def reference_subsets(rows: int, columns: int, size: int, seed: int, first: int)
     def mix(state: np.ndarray) -> np.ndarray:
         state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return state ^ state >> np.uint64(31)
+        return np.asarray(state ^ state >> np.uint64(31))
 
     state = mix(np.arange(first, first + columns).astype(np.uint64) * step + np.uint64(seed))
     left, members = np.full(columns, size, np.uint64), np.empty((rows, columns), bool)

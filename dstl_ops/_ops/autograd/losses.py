@@ -188,7 +188,8 @@ def _parse(arguments: Sequence[Any]) -> tuple[Problem, Features, Operands, bool]
     features, labels, probabilities, estimator, multipliers, counts, weights = arguments[:7]
     bandwidths, live, mmd_weight, coral_weight, with_gradient = arguments[7:12]
     # Torch leaves out the last arguments if they have their defaults.
-    scales, shapes, row_weights, tensor_bandwidths = (*arguments[12:], None, None, None, None)[:4]
+    added: list[Any] = [*arguments[12:], None, None, None, None]
+    scales, shapes, row_weights, tensor_bandwidths = added[:4]
     kernels, end = [], 0
     for i, count in enumerate(counts):
         own, end = slice(end, end + count), end + count
