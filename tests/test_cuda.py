@@ -137,6 +137,22 @@ def test_without_groups_those_pairs_would_be_close(choose):
     assert backend.queue.bit_scans > 141**2 / 3
 
 
+@pytest.mark.parametrize("outlier", [1e4, 1e8, 1e12])
+@pytest.mark.parametrize("width", [20, 130])
+def test_an_outlier_does_not_push_the_other_rows_out_of_float16(choose, width, outlier):
+    choose(EmulatedCudaBackend())
+    case = make("mk_mmd", 70, 61, width, fix_sigma=float(width))
+    case.features[0][3] *= outlier
+    assert_accurate(case, "cpu")
+
+
+@pytest.mark.parametrize("width", [20, 130])
+def test_row_weights_may_span_more_than_float16s_range(choose, width):
+    choose(EmulatedCudaBackend())
+    weights = torch.full((70,), 1e-9, dtype=torch.float64).index_fill(0, torch.tensor(5), 1)
+    assert_accurate(make("mk_mmd-unbiased", 70, 61, width, source_weights=weights), "cpu")
+
+
 @pytest.mark.parametrize("variant", [*OPS, "mk_mmd-unbiased"])
 def test_the_fma_product_serves_a_gpu_without_tensor_cores(choose, variant):
     backend = choose(EmulatedCudaBackend(tensor_cores=False))

@@ -28,6 +28,13 @@ Device::Device(int index) : index(index) {
                                index));
 }
 
+void Device::reserve_shared_memory(const void* kernel, int bytes) const {
+  const std::lock_guard lock(mutex_);
+  if (reserved_.count(kernel)) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  reserved_.insert(kernel);
+}
+
 void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_cores,
                  const Allocate& allocate, std::uintptr_t stream) {
   const Plan& plan = args.plan;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
+#include <unordered_set>
 
 #include "common/gate.h"
 #include "common/problem.h"
@@ -20,6 +22,14 @@ struct Device {
 
   // Throws if this build's kernels cannot run there. Some of these facts are slow to ask for.
   explicit Device(int index);
+
+  // Lets a kernel have that much dynamic shared memory here, which must be the same at each launch.
+  // The driver can wait for copies in flight while it does so, so it is asked only once.
+  void reserve_shared_memory(const void* kernel, int bytes) const;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::unordered_set<const void*> reserved_;
 };
 
 // Queues the loss and, if the batch has room for them, the gradients.

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 
 #define __global__
 #define __device__
@@ -40,6 +41,8 @@ struct Stream {
   std::int64_t bit_scans;  // the kernels make one for each close pair they visit
 };
 inline Stream* stream;  // of the launch that is running
+
+inline std::map<const void*, std::size_t> reserved_shared_bytes;  // by kernel
 
 inline const char* failure;  // the first of the last launch
 inline void fail(const char* reason) { failure = failure ? failure : reason; }
@@ -139,8 +142,8 @@ template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
   return cudaSuccess;
 }
-template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel*, cudaFuncAttribute, int bytes) {
+inline cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
+  emulation::reserved_shared_bytes[kernel] = bytes;
   return bytes <= emulation::kMostSharedBytes ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 // Device k has k multiprocessors. Small GPUs are slow in float64, and large ones are not.
@@ -156,6 +159,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   blockDim = config->blockDim;
   if (gridDim.x < 1 || gridDim.x > INT32_MAX || gridDim.y < 1 || gridDim.y > 65535 ||
       gridDim.z < 1 || gridDim.z > 65535 || blockDim.x < 1 || blockDim.x > 1024 || blockDim.x % 32)
+    return cudaErrorInvalidConfiguration;
+  if (config->dynamicSmemBytes > emulation::reserved_shared_bytes[reinterpret_cast<void*>(kernel)])
     return cudaErrorInvalidConfiguration;
   emulation::Stream& stream = *(emulation::stream = config->stream);
   ++stream.launches;

@@ -26,12 +26,15 @@ inline void check(cudaError_t error) {
 }
 
 struct Stream {
+  const Device& device;
   cudaStream_t handle;
   int multiprocessors;
 
   // Makes the device current.
   Stream(const Device& device, std::uintptr_t address)
-      : handle(reinterpret_cast<cudaStream_t>(address)), multiprocessors(device.multiprocessors) {
+      : device(device),
+        handle(reinterpret_cast<cudaStream_t>(address)),
+        multiprocessors(device.multiprocessors) {
     check(cudaSetDevice(device.index));
   }
 
@@ -45,8 +48,7 @@ struct Stream {
   // For a kernel of kThreads that calls ptx::shared_memory<Layout>().
   template <class Layout, class... Parameters, class... Arguments>
   void launch_with(void (*kernel)(Parameters...), dim3 grid, const Arguments&... arguments) const {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Layout)));
+    device.reserve_shared_memory(reinterpret_cast<const void*>(kernel), sizeof(Layout));
     const cudaLaunchConfig_t config = configure(grid, kThreads, sizeof(Layout));
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }

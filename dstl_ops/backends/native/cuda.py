@@ -70,12 +70,8 @@ class CudaBackend(NativeBackend):
     def sum_columns(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
     ) -> Tensor:
-        members = members.contiguous()
-        sums = members.new_empty(2, members.shape[1], dtype=torch.float64)
-        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
-        columns = members.data_ptr(), members.shape[1]
-        self._launch(self.kernels.sum_columns, *arguments, *columns, self._uses_tensor_cores(plan))
-        return sums
+        on_tensor_cores = self._uses_tensor_cores(plan)
+        return self._sum_columns(on_tensor_cores, problem, plan, features, operands, members)
 
     def _uses_tensor_cores(self, plan: Plan) -> bool:
         has_products = plan.algorithm != DIFFERENCES and plan.precision != FLOAT64
@@ -92,6 +88,22 @@ class CudaBackend(NativeBackend):
     ) -> None:
         batch = batch_tuple(features, operands, results)
         self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch, on_tensor_cores)
+
+    def _sum_columns(
+        self,
+        on_tensor_cores: bool,
+        problem: Problem,
+        plan: Plan,
+        features: Features,
+        operands: Operands,
+        members: Tensor,
+    ) -> Tensor:
+        members = members.contiguous()
+        sums = members.new_empty(2, members.shape[1], dtype=torch.float64)
+        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
+        columns = members.data_ptr(), members.shape[1]
+        self._launch(self.kernels.sum_columns, *arguments, *columns, on_tensor_cores)
+        return sums
 
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self._launch(self.kernels.step, step)
