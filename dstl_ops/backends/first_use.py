@@ -6,7 +6,8 @@ wrong numbers and no error, so each process tries a few small losses on each dev
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,31 +16,42 @@ from . import constants
 from .constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, TILES
 from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
 
-# `Backend.discrepancy`, with one more argument in front: whether to use tensor cores.
+# A back end's methods, with one more argument in front: whether to use tensor cores.
 Discrepancy = Callable[[bool, Problem, Plan, Features, Operands, list[Tensor]], None]
+SumColumns = Callable[[bool, Problem, Plan, Features, Operands, Tensor], Tensor]
+# Gives one case's results, with or without tensor cores and in some precision.
+Trial = Callable[[bool, int], list[Tensor]]
 
 _GAUSSIANS = Kernel(constants.GAUSSIAN, (0.5, 1.0), (1.0, 1.0), constants.MEAN_BANDWIDTH)
 _MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
+_LMMD = _MMD._replace(weighting=constants.BY_ANY_CLASS)
 _CORAL = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0)
 
 # Each case has a problem, an algorithm, a precision and a width. Narrow rows take the fused pass,
 # and wide rows take panels. No size is a multiple of a tile.
-ROWS = 75, 62
+ROWS, NARROW, WIDE = (75, 62), 70, 150
 CASES = (
-    (_MMD, TILES, FLOAT32, 50),
-    (_MMD, TILES, FLOAT32, 150),
-    (_MMD, TILES, HALF_PRODUCTS, 50),
-    (_CORAL, COVARIANCES, FLOAT32, 50),
+    (_LMMD, TILES, FLOAT32, NARROW),
+    (_MMD, TILES, FLOAT32, WIDE),
+    (_MMD, TILES, HALF_PRODUCTS, NARROW),
+    (_CORAL, COVARIANCES, FLOAT32, NARROW),
 )
-# The relative error that docs/behaviour.md allows. Losing the low halves would exceed the first.
-TOLERANCES = {FLOAT32: 1e-4, HALF_PRODUCTS: 3e-3}
+# Sound kernels differ by about 1e-6 in float32, and those that lose their low halves by 1e-4.
+TOLERANCES = {FLOAT32: 2e-5, HALF_PRODUCTS: 3e-3}
 
 
 class TensorCoreCheck:
     """Holds the verdict for one back end on one device."""
 
-    def __init__(self, name: str, device: torch.device, discrepancy: Discrepancy) -> None:
-        self.name, self.device, self.discrepancy = name, device, discrepancy
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        discrepancy: Discrepancy,
+        sum_columns: SumColumns | None = None,
+    ) -> None:
+        self.name, self.device = name, device
+        self.discrepancy, self.sum_columns = discrepancy, sum_columns
         self.verdict: bool | None = None
         self._lock = threading.Lock()
 
@@ -61,7 +73,7 @@ class TensorCoreCheck:
             return bool(torch.cuda.is_current_stream_capturing())
 
     def _decide(self) -> None:
-        fault = next(filter(None, (self._find_fault(*case) for case in CASES)), None)
+        fault = next(filter(None, (_find_fault(*trial) for trial in self._trials())), None)
         self.verdict = fault is None
         if fault:
             warnings.warn(
@@ -72,28 +84,49 @@ class TensorCoreCheck:
                 stacklevel=2,
             )
 
-    def _find_fault(
-        self, problem: Problem, algorithm: int, precision: int, width: int
-    ) -> str | None:
-        generator = torch.Generator().manual_seed(0)
-        source, target = (
-            torch.randn(rows, width, generator=generator, dtype=torch.float32, device="cpu")
-            for rows in ROWS
-        )
-        # The domains differ enough that the loss does not cancel, so its error can be relative.
-        features = source.to(self.device), (1.5 * target + 0.5).to(self.device)
+    def _trials(self) -> Iterator[tuple[Trial, int]]:
+        for problem, algorithm, precision, width in CASES:
+            yield partial(self._loss, problem, algorithm, width), precision
+        if self.sum_columns is not None:
+            yield self._column_sums, FLOAT32
 
-        def run(on_tensor_cores: bool, precision: int) -> list[Tensor]:
-            results = [features[0].new_zeros(()), *map(torch.zeros_like, features)]
-            plan = Plan(algorithm, precision, results[0].new_zeros((), dtype=torch.int32))
-            self.discrepancy(on_tensor_cores, problem, plan, features, NO_OPERANDS, results)
-            return results
+    def _loss(
+        self, problem: Problem, algorithm: int, width: int, on_tensor_cores: bool, precision: int
+    ) -> list[Tensor]:
+        features, classes = _sample(width, self.device)
+        operands = NO_OPERANDS if problem.weighting == constants.BY_DOMAIN else classes
+        results = [features[0].new_zeros(()), *map(torch.zeros_like, features)]
+        plan = Plan(algorithm, precision, results[0].new_zeros((), dtype=torch.int32))
+        self.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
+        return results
 
-        expected = run(False, FLOAT32)
-        try:
-            found = run(True, precision)
-        except Exception as error:  # a compiler's or a driver's, which have no common class
-            return f"failed to run ({error})"
-        errors = [(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)]
-        worst = float(torch.stack(errors).max())
-        return None if worst <= TOLERANCES[precision] else f"were off by {worst:.1e} in a test"
+    def _column_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+        assert self.sum_columns is not None
+        features, _ = _sample(NARROW, self.device)
+        problem, plan = _MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
+        members = torch.cat(features) > 0
+        return [self.sum_columns(on_tensor_cores, problem, plan, features, NO_OPERANDS, members)]
+
+
+def _sample(width: int, device: torch.device) -> tuple[Features, Operands]:
+    """Rows of three classes, one of them collapsed, with a pair of rows that nearly coincide."""
+    (n, m), generator = ROWS, torch.Generator().manual_seed(0)
+    rows = torch.randn(n + m, width, generator=generator, dtype=torch.float32, device="cpu")
+    labels = torch.arange(n + m, device="cpu") % 3
+    rows[::3] = rows[0] + 0.1 * rows[::3]
+    rows[1] = rows[2] + 0.01 * rows[1]
+    # The domains differ enough that the loss does not cancel, so its error can be relative.
+    features = rows[:n].to(device), (1.5 * rows[n:] + 0.5).to(device)
+    probabilities = 0.1 + 0.7 * torch.nn.functional.one_hot(labels[n:]).float()
+    return features, Operands(labels[:n].to(device), probabilities.to(device))
+
+
+def _find_fault(trial: Trial, precision: int) -> str | None:
+    expected = trial(False, FLOAT32)
+    try:
+        found = trial(True, precision)
+    except Exception as error:  # a compiler's or a driver's, which have no common class
+        return f"failed to run ({error})"
+    errors = [(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)]
+    worst = float(torch.stack(errors).max())
+    return None if worst <= TOLERANCES[precision] else f"were off by {worst:.1e} in a test"

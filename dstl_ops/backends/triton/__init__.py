@@ -30,7 +30,9 @@ class TritonBackend(Backend):
         self.device = device
         if not (IS_INTERPRETED and device.type == "cpu"):
             self._require_gpu()
-        self.tensor_cores = TensorCoreCheck("Triton", device, losses.discrepancy)
+        self.tensor_cores = TensorCoreCheck(
+            "Triton", device, losses.discrepancy, losses.sum_columns
+        )
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.tensor_cores.verdict = False
         else:
