@@ -96,6 +96,7 @@ def evaluate_kernel(
         slope += term_slope * tl.load(component + 2)
         component += 3
     if family != ENERGY and family != POLYNOMIAL:
-        # The rounded weights may miss a sum of 1, but equal rows must give a loss of exactly 0.
-        value = tl.where(distance == 0, 1.0, value)
+        # Equal rows must add exactly nothing. The rounded weights may miss a sum of 1, and a large
+        # slope would leave its rounding error in the gradient, although r_i − r_j is 0.
+        value, slope = tl.where(distance == 0, 1.0, value), tl.where(distance == 0, 0.0, slope)
     return value, slope

@@ -50,8 +50,11 @@ COMPONENT_TABLE = tl.constexpr(CENTRE_DISTANCES.value + shared.MAX_GROUPS**2)
 
 # The rows of `fields`, each with an entry for every row i of the batch.
 NORM, GROUP, CORAL_WEIGHT = map(tl.constexpr, range(3))
-ROUNDED_TERMS = tl.constexpr(3)  # Σ_j G_ij² ‖r_j‖², which estimates the error of single products
-GROUP_OFFSETS = tl.constexpr(4)  # for each group h, with δ = μ_g(i) − μ_h: 2 δ·r_i + ‖δ‖² / 2
+CLOSE_LIMIT = tl.constexpr(
+    3
+)  # a pair is close if its distance is below the sum of its rows' limits
+ROUNDED_TERMS = tl.constexpr(4)  # Σ_j G_ij² ‖r_j‖², which estimates the error of single products
+GROUP_OFFSETS = tl.constexpr(5)  # for each group h, with δ = μ_g(i) − μ_h: 2 δ·r_i + ‖δ‖² / 2
 GROUP_SUMS = tl.constexpr(GROUP_OFFSETS.value + shared.MAX_GROUPS)  # −Σ G_ij over each group
 FIELDS = GROUP_SUMS.value + shared.MAX_GROUPS
 

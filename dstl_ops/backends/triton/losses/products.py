@@ -66,7 +66,7 @@ def load_operand(pointers: tl.tensor, pitch: tl.tensor) -> tl.tensor:
 
 @inline
 def load_halves(
-    pointers: tl.tensor, pitch: tl.tensor, products: tl.constexpr, mask: tl.tensor = None
+    pointers: tl.tensor, mask: tl.tensor, pitch: tl.tensor, products: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block for `product`. One product uses no low half, so the high one stands in for it."""
     high = tl.load(pointers) if mask is None else tl.load(pointers, mask, 0.0)
@@ -139,7 +139,7 @@ def multiply(
     for first in range(0, depth, slab):
         k = first + tl.arange(0, slab)
         at, is_real = k * step, k < depth
-        a, a_low = load_halves(left[:, None] + at[None, :], pitch, products, is_real[None, :])
-        b, b_low = load_halves(right[None, :] + at[:, None], pitch, products, is_real[:, None])
+        a, a_low = load_halves(left[:, None] + at[None, :], is_real[None, :], pitch, products)
+        b, b_low = load_halves(right[None, :] + at[:, None], is_real[:, None], pitch, products)
         total += product(a, a_low, b, b_low, products)
     return total

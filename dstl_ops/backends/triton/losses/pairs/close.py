@@ -21,22 +21,44 @@ LEAST_HALVED_DIFFERENCE = tl.constexpr(2.0**-5 / HALF_SCALE.value)
 
 @inline
 def close_limit(
-    norms: tl.tensor, constants: tl.tensor, pitch: tl.tensor, is_halved: tl.constexpr
+    norm: tl.tensor, constants: tl.tensor, pitch: tl.tensor, is_halved: tl.constexpr
 ) -> tl.tensor:
-    """Pairs below this distance are close. `norms` is ‖r_i‖² + ‖r_j‖²."""
-    is_narrow = norms > tl.load(constants + NARROWEST) * NARROW_KERNEL_RATIO
-    limit = norms * tl.where(is_narrow, NARROW_CLOSE_FRACTION, CLOSE_FRACTION)
+    """A row's part of the limit in csrc/common/pair.h. Split so, it costs a pair one addition."""
+    is_narrow = 2 * norm > tl.load(constants + NARROWEST) * NARROW_KERNEL_RATIO
+    limit = norm * tl.where(is_narrow, NARROW_CLOSE_FRACTION, CLOSE_FRACTION)
     if is_halved:
         least = pitch * (LEAST_HALVED_DIFFERENCE * LEAST_HALVED_DIFFERENCE)
-        limit = tl.where(norms > 0, tl.maximum(limit, least), 0.0)
+        limit = tl.where(norm > 0, tl.maximum(limit, least), 0.0)
     return limit
 
 
 @inline
-def next_close(is_close: tl.tensor, before: tl.tensor) -> tl.tensor:
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@inline
+def mark(x: tl.tensor, is_close: tl.tensor) -> tl.tensor:
+    """A distance or a slope says in its last bit whether its pair is close, which saves a mask."""
+    return (bits_of(x) & -2 | is_close.to(tl.int32)).to(x.dtype, bitcast=True)
+
+
+@inline
+def mark_slope(slope: tl.tensor, is_close: tl.tensor) -> tl.tensor:
+    """A slope of 0 stays 0, and its pair costs the gradient nothing."""
+    return mark(slope, is_close & (slope != 0))
+
+
+@inline
+def is_marked(x: tl.tensor) -> tl.tensor:
+    return bits_of(x) & 1 != 0
+
+
+@inline
+def next_close(marked: tl.tensor, before: tl.tensor) -> tl.tensor:
     """Each row's last close column before the given one, or −1."""
-    columns = tl.arange(0, is_close.shape[1])[None, :]
-    return tl.max(tl.where(is_close & (columns < before[:, None]), columns, -1), 1)
+    columns = tl.arange(0, marked.shape[1])[None, :]
+    return tl.max(tl.where(is_marked(marked) & (columns < before[:, None]), columns, -1), 1)
 
 
 @inline
@@ -50,20 +72,21 @@ def redo_close_distances(
     pitch: tl.tensor,
     chunk: tl.constexpr,
 ) -> tl.tensor:
+    """Returns the distances marked. Rows that coincide have no gradient, and so get no mark."""
     columns = tl.arange(0, is_close.shape[1])[None, :]
-    column = next_close(is_close, tl.full(i.shape, is_close.shape[1], tl.int32))
+    distance = mark(distance, is_close)
+    column = next_close(distance, tl.full(i.shape, is_close.shape[1], tl.int32))
     while tl.max(column, 0) >= 0:
         partner = tl.where(column < 0, i, first_partner + column)
         exact = exact_distance(constants, given, i, partner, pitch, True, chunk)
-        distance = tl.where(columns == column[:, None], exact[:, None], distance)
-        column = next_close(is_close, column)
+        distance = tl.where(columns == column[:, None], mark(exact, exact > 0)[:, None], distance)
+        column = next_close(distance, column)
     return distance
 
 
 @inline
 def add_close_gradient(
     slope: tl.tensor,
-    is_close: tl.tensor,
     constants: tl.tensor,
     given: tl.tensor,
     partial: tl.tensor,
@@ -73,30 +96,15 @@ def add_close_gradient(
     end: tl.tensor,
     pitch: tl.tensor,
     chunk: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, is_close.shape[1])[None, :]
-    column = next_close(is_close, tl.full(i.shape, is_close.shape[1], tl.int32))
+) -> tl.tensor:
+    """Adds the gradient of the marked slopes, and returns the others."""
+    columns = tl.arange(0, slope.shape[1])[None, :]
+    column = next_close(slope, tl.full(i.shape, slope.shape[1], tl.int32))
     while tl.max(column, 0) >= 0:
         partner = tl.where(column < 0, i, first_partner + column)
         own = tl.sum(tl.where(columns == column[:, None], slope, 0.0), 1)
         add_exact_gradient(
             constants, given, partial, i, partner, own, begin, end, pitch, True, chunk
         )
-        column = next_close(is_close, column)
-
-
-@inline
-def bits_of(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
-
-
-@inline
-def mark(x: tl.tensor, is_close: tl.tensor) -> tl.tensor:
-    """A slope that goes through memory says in its last bit whether its pair is close."""
-    return (bits_of(x) & -2 | is_close.to(tl.int32)).to(x.dtype, bitcast=True)
-
-
-@inline
-def unmark(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    bits = bits_of(x)
-    return (bits & -2).to(x.dtype, bitcast=True), bits & 1 != 0
+        column = next_close(slope, column)
+    return tl.where(is_marked(slope), 0.0, slope)

@@ -6,8 +6,14 @@ Each function takes a vector of rows i, and a vector with one partner for each.
 
 import triton.language as tl
 
-from ...language import add_to, inline, rows_of
+from ...language import add_to, inline
 from ..layout import SCALE
+
+
+@inline
+def row_offsets(rows: tl.tensor, pitch: tl.tensor) -> tl.tensor:
+    """Not pointers, which Triton 3.1 cannot move out of the layout of an sm_90 product."""
+    return rows.to(tl.int64)[:, None] * pitch
 
 
 @inline
@@ -21,11 +27,11 @@ def exact_distance(
     chunk: tl.constexpr,
 ) -> tl.tensor:
     scale = tl.load(constants + SCALE)
-    own, theirs = rows_of(given, i, pitch), rows_of(given, partner, pitch)
+    own, theirs = row_offsets(i, pitch), row_offsets(partner, pitch)
     terms = tl.full((i.shape[0], chunk), 0, scale.dtype)
     for first in range(0, pitch, chunk):
         k = first + tl.arange(0, chunk)[None, :]
-        x, y = tl.load(own + k), tl.load(theirs + k)
+        x, y = tl.load(given + (own + k)), tl.load(given + (theirs + k))
         if is_radial:
             apart = (x - y) * scale
             terms += apart * apart
@@ -53,8 +59,10 @@ def add_exact_gradient(
     This goes through memory a chunk at a time, which leaves the registers to the common case.
     """
     scale = tl.load(constants + SCALE)
-    own, theirs = rows_of(given, i, pitch), rows_of(given, partner, pitch)
+    own, theirs = row_offsets(i, pitch), row_offsets(partner, pitch)
+    tl.debug_barrier()  # other threads may have been the last to add to these entries
     for first in range(begin, end, chunk):
         k = first + tl.arange(0, chunk)[None, :]
-        x = tl.load(own + k) if is_radial else 0.0
-        add_to(rows_of(partial, i, pitch) + k, slope[:, None] * ((x - tl.load(theirs + k)) * scale))
+        x = tl.load(given + (own + k)) if is_radial else 0.0
+        apart = (x - tl.load(given + (theirs + k))) * scale
+        add_to(partial + (own + k), slope[:, None] * apart)

@@ -3,18 +3,17 @@
 import triton.language as tl
 
 from ...language import add_to, block_range, kernel, rows_of
-from ..families import NO_FAMILY, POLYNOMIAL
+from ..families import NO_FAMILY, evaluate_kernel
 from ..layout import CORAL_MAGNITUDE, CORAL_SUM, MAX_GROUPS, MMD_SUM, SHIFT, add_sum, is_idle
 from ..products import load_halves, operand_rows, product, split_rows
-from .close import add_close_gradient
+from .close import add_close_gradient, is_marked, mark_slope
 from .tiles import (
     add_row_sums,
     coral_terms,
-    off_diagonal,
     pair_weights,
     rounded_terms,
     sum_by_group,
-    tile_kernel,
+    tile_distances,
 )
 
 
@@ -61,11 +60,11 @@ def sum_pairs_fused(
 
     in_head = tl.arange(0, head)[None, :]
     own_rows = operand_rows(residuals, i, pitch)[:, None]
-    own_head, own_head_low = load_halves(own_rows + in_head, pitch, products)
+    own_head, own_head_low = load_halves(own_rows + in_head, None, pitch, products)
     head_total = tl.full((tile, head), 0, tl.float32)
     if tail > 0:
         in_tail = head + tl.arange(0, tail)[None, :]
-        own_tail, own_tail_low = load_halves(own_rows + in_tail, pitch, products)
+        own_tail, own_tail_low = load_halves(own_rows + in_tail, None, pitch, products)
         tail_total = tl.full((tile, tail), 0, tl.float32)
     group_sums = tl.full((tile, MAX_GROUPS), 0, tl.float32)
     rounded = tl.full((tile,), 0, tl.float32)
@@ -76,10 +75,10 @@ def sum_pairs_fused(
     for _ in range(tiles):
         j = block_range(other, tile)
         their_rows = operand_rows(residuals, j, pitch)[:, None]
-        head_j, head_j_low = load_halves(their_rows + in_head, pitch, products)
+        head_j, head_j_low = load_halves(their_rows + in_head, None, pitch, products)
         dots = product(own_head, own_head_low, tl.trans(head_j), tl.trans(head_j_low), products)
         if tail > 0:
-            tail_j, tail_j_low = load_halves(their_rows + in_tail, pitch, products)
+            tail_j, tail_j_low = load_halves(their_rows + in_tail, None, pitch, products)
             dots += product(
                 own_tail, own_tail_low, tl.trans(tail_j), tl.trans(tail_j_low), products
             )
@@ -87,12 +86,11 @@ def sum_pairs_fused(
         if family == NO_FAMILY:
             slope = tl.full((tile, tile), 0, tl.float32)
         else:
-            value, slope, is_close, has_close = tile_kernel(
-                dots, constants, given, fields, i, other, pitch, height, family, True, chunk
+            distance, has_close = tile_distances(
+                dots, constants, given, fields, own, other, pitch, height, family, chunk
             )
-            weight = pair_weights(weights, i, j, columns)
-            if is_distinct:
-                weight = off_diagonal(weight, i, j)
+            value, slope = evaluate_kernel(distance, constants, family)
+            weight = pair_weights(weights, i, j, own == other, is_distinct, columns)
             mmd += tl.sum(weight * (value - shift), 1)
             slope *= weight
         if has_coral:
@@ -100,16 +98,12 @@ def sum_pairs_fused(
             slope, coral, magnitude = slope + coral_slope, coral + terms, magnitude + uncancelled
 
         if with_gradient:
-            if family != POLYNOMIAL:
-                # r_i − r_i is 0, but the product would leave the rounding error of its large slope.
-                slope = off_diagonal(slope, i, j)
             if family != NO_FAMILY:  # noqa: SIM102, since this is known at compile time
                 if has_close:
-                    add_close_gradient(
-                        slope, is_close, constants, given, partial,
-                        i, other * tile, 0, pitch, pitch, chunk,
-                    )  # fmt: skip
-                    slope = tl.where(is_close, 0.0, slope)
+                    slope = mark_slope(slope, is_marked(distance))
+                    slope = add_close_gradient(
+                        slope, constants, given, partial, i, other * tile, 0, pitch, pitch, chunk
+                    )
             high, low, unit = split_rows(slope, tl.float16)
             head_total -= unit * product(high, low, head_j, head_j_low, products)
             if tail > 0:

@@ -11,19 +11,18 @@ stores it in a square of `edge` × `edge` tiles.
 import triton.language as tl
 
 from ...language import add_to, block_range, inline, kernel, rows_of
-from ..families import NO_FAMILY, POLYNOMIAL
+from ..families import NO_FAMILY, evaluate_kernel
 from ..layout import CORAL_MAGNITUDE, CORAL_SUM, MAX_GROUPS, MMD_SUM, SHIFT, add_sum, is_idle
 from ..products import load_halves, multiply, operand_rows, product, split_rows
-from .close import add_close_gradient, mark, unmark
+from .close import add_close_gradient, is_marked, mark_slope
 from .tiles import (
     add_row_sums,
     coral_terms,
     join_layers,
-    off_diagonal,
     pair_weights,
     rounded_terms,
     sum_by_group,
-    tile_kernel,
+    tile_distances,
 )
 
 
@@ -83,13 +82,12 @@ def pair_forward(
     if family == NO_FAMILY:
         slope, is_close = tl.full(dots.shape, 0, dots.dtype), tl.full(dots.shape, 0, tl.int1)
     else:
-        is_halved: tl.constexpr = residuals.dtype.element_ty == tl.float16
-        value, slope, is_close, _ = tile_kernel(
-            dots, constants, given, fields, i, other, pitch, height, family, is_halved, chunk
+        distance, has_close = tile_distances(
+            dots, constants, given, fields, own, other, pitch, height, family, chunk
         )
-        weight = pair_weights(weights, i, j, columns)
-        if is_distinct:
-            weight = off_diagonal(weight, i, j)
+        is_close = is_marked(tl.where(has_close, distance, 0.0))
+        value, slope = evaluate_kernel(distance, constants, family)
+        weight = pair_weights(weights, i, j, own == other, is_distinct, columns)
         if is_joint:
             value, slope = join_layers(value, slope, weight, slots, square, layer, layers)
         else:
@@ -106,10 +104,7 @@ def pair_forward(
         add_sum(totals, program, CORAL_MAGNITUDE, copies * magnitude)
 
     if not stores_terms:
-        if family != POLYNOMIAL:
-            # r_i − r_i is 0, but the product would leave the rounding error of its large slope.
-            slope = off_diagonal(slope, i, j)
-        tl.store(slots + layer * square, mark(slope, is_close))
+        tl.store(slots + layer * square, mark_slope(slope, is_close))
 
 
 @kernel
@@ -165,12 +160,13 @@ def pair_gradient(
                 at = in_panel(j[None, :], i[:, None], top, left, edge, tile)
             else:
                 at = in_panel(i[:, None], j[None, :], top, left, edge, tile)
-            slope, is_close = unmark(tl.load(slopes + at))
+            slope = tl.load(slopes + at)
+            is_close = is_marked(slope)
             has_close |= tl.max(is_close.to(tl.int32), 1)
             slope = tl.where(is_close, 0.0, slope)
             high, low, unit = split_rows(slope, residuals.dtype.element_ty)
             their_rows = operand_rows(residuals, j, pitch)[:, None]
-            theirs, theirs_low = load_halves(their_rows + k, pitch, products)
+            theirs, theirs_low = load_halves(their_rows + k, None, pitch, products)
             total -= unit * product(high, low, theirs, theirs_low, products)
             group_sums -= unit * sum_by_group(high, low, fields, j, height)
             if is_rounded:
@@ -181,15 +177,13 @@ def pair_gradient(
 
     if given is not None:  # noqa: SIM102, since this is known at compile time
         if tl.max(has_close, 0) > 0:
-            tl.debug_barrier()  # the threads now share out these rows in another way
             first_feature = tl.program_id(0) * features
             for step in range(first * (tile // slab), end * (tile // slab)):
                 partners = block_range(step, slab)[None, :]
                 direct = in_panel(i[:, None], partners, top, left, edge, tile)
                 mirrored = in_panel(partners, i[:, None], top, left, edge, tile)
                 stored = tl.load(slopes + tl.where(step * slab < own * tile, mirrored, direct))
-                close_slope, is_marked = unmark(stored)
                 add_close_gradient(
-                    close_slope, is_marked, constants, given, partial,
+                    stored, constants, given, partial,
                     i, step * slab, first_feature, first_feature + features, pitch, chunk,
                 )  # fmt: skip

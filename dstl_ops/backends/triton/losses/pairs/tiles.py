@@ -6,8 +6,9 @@ The fused pass and the panels differ only in how they visit the tiles, and in wh
 import triton.language as tl
 
 from ...language import add_to, block_range, inline
-from ..families import POLYNOMIAL, evaluate_kernel
+from ..families import POLYNOMIAL
 from ..layout import (
+    CLOSE_LIMIT,
     CORAL_SLOPE,
     CORAL_WEIGHT,
     GROUP,
@@ -20,7 +21,7 @@ from ..layout import (
     field,
 )
 from ..products import MIN_DOT_SIZE, multiply, operand_rows, product_with_marks
-from .close import close_limit, mark, redo_close_distances, unmark
+from .close import is_marked, mark_slope, redo_close_distances
 
 
 @inline
@@ -32,33 +33,59 @@ def of_both_rows(
 
 
 @inline
-def radial_distances(
+def off_diagonal(square: tl.tensor) -> tl.tensor:
+    each = tl.arange(0, square.shape[0])
+    return tl.where(each[:, None] != each[None, :], square, 0.0)
+
+
+@inline
+def tile_distances(
     dots: tl.tensor,
     constants: tl.tensor,
+    given: tl.tensor,
     fields: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
     pitch: tl.tensor,
     height: tl.tensor,
-    is_halved: tl.constexpr,
+    family: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """‖r_i − r_j + μ_g(i) − μ_g(j)‖², and whether each pair is close."""
-    norm_i, norm_j = of_both_rows(fields, NORM, i, j, height)
-    norms = norm_i + norm_j
-    distance = norms - 2 * dots
-    if tl.load(constants + GROUPS) > 1:
-        group_i, group_j = of_both_rows(fields, GROUP, i, j, height)
-        distance += tl.load(field(fields, GROUP_OFFSETS + group_j.to(tl.int32), i[:, None], height))
-        distance += tl.load(field(fields, GROUP_OFFSETS + group_i.to(tl.int32), j[None, :], height))
-    is_apart = i[:, None] != j[None, :]
-    is_close = is_apart & (distance < close_limit(norms, constants, pitch, is_halved))
-    return tl.where(is_apart, distance, 0.0), is_close
+    """‖r_i − r_j + μ_g(i) − μ_g(j)‖², and whether any pair is close. If so, those are marked."""
+    tile: tl.constexpr = dots.shape[0]
+    distance, has_close = -2 * dots, tl.full((), 0, tl.int1)
+    if family != POLYNOMIAL:
+        i, j = block_range(own, tile), block_range(other, tile)
+        norm_i, norm_j = of_both_rows(fields, NORM, i, j, height)
+        distance += norm_i + norm_j
+        if tl.load(constants + GROUPS) > 1:
+            group_i, group_j = of_both_rows(fields, GROUP, i, j, height)
+            offsets = field(fields, GROUP_OFFSETS, 0, height)
+            distance += tl.load(field(offsets, group_j.to(tl.int32), i[:, None], height))
+            distance += tl.load(field(offsets, group_i.to(tl.int32), j[None, :], height))
+
+        limit_i, limit_j = of_both_rows(fields, CLOSE_LIMIT, i, j, height)
+        margin = distance - (limit_i + limit_j)
+        if own == other:
+            distance, margin = off_diagonal(distance), off_diagonal(margin)
+        has_close = tl.min(tl.min(margin, 1), 0) < 0
+        if has_close:
+            distance = redo_close_distances(
+                distance, margin < 0, constants, given, i, other * tile, pitch, chunk
+            )
+    return distance, has_close
 
 
 @inline
 def pair_weights(
-    weights: tl.tensor, i: tl.tensor, j: tl.tensor, columns: tl.constexpr
+    weights: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    is_diagonal: tl.tensor,
+    is_distinct: tl.constexpr,
+    columns: tl.constexpr,
 ) -> tl.tensor:
+    """(WWᵀ)_ij. A thin W takes a few multiplications, and LMMD's a matrix product."""
     if columns < MIN_DOT_SIZE:
         own, theirs = weights + i * columns, weights + j * columns
         weight = tl.load(own)[:, None] * tl.load(theirs)[None, :]
@@ -68,6 +95,8 @@ def pair_weights(
         own, theirs = operand_rows(weights, i, columns), operand_rows(weights, j, columns)
         products: tl.constexpr = 3 if weights.dtype.element_ty == tl.float16 else 1
         weight = multiply(own, theirs, 1, columns, columns, products, MIN_DOT_SIZE)
+    if is_diagonal & is_distinct:
+        weight = off_diagonal(weight)
     return weight
 
 
@@ -88,8 +117,8 @@ def join_layers(
     """
     factor = tl.where(layer == layers - 1, value * weight, value)
     for earlier in range(layer):
-        theirs, is_close = unmark(tl.load(slots + earlier * stride))
-        tl.store(slots + earlier * stride, mark(theirs * factor, is_close))
+        theirs = tl.load(slots + earlier * stride)
+        tl.store(slots + earlier * stride, mark_slope(theirs * factor, is_marked(theirs)))
     if layer > 0:
         so_far = tl.load(slots + layers * stride)
         value, slope = value * so_far, slope * so_far
@@ -99,38 +128,6 @@ def join_layers(
     else:
         slope *= weight
     return value, slope
-
-
-@inline
-def tile_kernel(
-    dots: tl.tensor,
-    constants: tl.tensor,
-    given: tl.tensor,
-    fields: tl.tensor,
-    i: tl.tensor,
-    other: tl.tensor,
-    pitch: tl.tensor,
-    height: tl.tensor,
-    family: tl.constexpr,
-    is_halved: tl.constexpr,
-    chunk: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """K between rows i and the tile `other`, its slope, which pairs are close, and if any is."""
-    tile: tl.constexpr = dots.shape[1]
-    if family == POLYNOMIAL:
-        distance = -2 * dots
-        is_close, has_close = tl.full(dots.shape, 0, tl.int1), tl.full((), 0, tl.int1)
-    else:
-        distance, is_close = radial_distances(
-            dots, constants, fields, i, block_range(other, tile), pitch, height, is_halved
-        )
-        has_close = tl.max(tl.max(is_close.to(tl.int32), 1), 0) > 0
-        if has_close:
-            distance = redo_close_distances(
-                distance, is_close, constants, given, i, other * tile, pitch, chunk
-            )
-    value, slope = evaluate_kernel(distance, constants, family)
-    return value, slope, is_close, has_close
 
 
 @inline
@@ -147,11 +144,6 @@ def coral_terms(
     weighted = weight_i * weight_j * dots
     terms = weighted * dots
     return weighted * tl.load(constants + CORAL_SLOPE), tl.sum(terms, 1), tl.sum(tl.abs(terms), 1)
-
-
-@inline
-def off_diagonal(x: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    return tl.where(i[:, None] != j[None, :], x, 0.0)
 
 
 @inline

@@ -134,8 +134,8 @@ def nearest_centre(
     products = tl.full((rows.shape[0], MAX_GROUPS), 0, scale.dtype)
     for first in range(0, pitch, features):
         k = first + tl.arange(0, features)[None, :]
-        x = load_wide(rows + k, is_real & (k < width)).to(tl.float64)
-        z = tl.where(is_real, (x - tl.load(centres + k)) * scale, 0.0).to(scale.dtype)
+        x, origin = load_wide(rows + k, is_real & (k < width)), tl.load(centres + k)
+        z = tl.where(is_real, (x - origin.to(scale.dtype)) * scale, 0.0).to(scale.dtype)
         products = dot(z, tl.trans(relative_centres(centres, k, pitch, scale)), products)
     h = tl.arange(0, MAX_GROUPS)[None, :]
     distances = tl.load(constants + CENTRE_NORMS + h) - 2 * products  # less ‖z‖², which all share

@@ -5,6 +5,7 @@ import triton.language as tl
 from ...language import block_range, inline, kernel, load_wide, rows_of, stacked_rows
 from ..layout import (
     CENTRE_DISTANCES,
+    CLOSE_LIMIT,
     CORAL_WEIGHT,
     GROUP,
     GROUP_OFFSETS,
@@ -17,6 +18,7 @@ from ..layout import (
     field,
     is_idle,
 )
+from ..pairs.close import close_limit
 from ..products import HALF_SCALE, dot, operand_rows, store_operand
 from .groups import nearest_centre, relative_centres
 from .weights import check_probabilities, covariance_weight, write_class_weights, write_thin_weights
@@ -114,6 +116,9 @@ def pack(
     if fields is not None:
         # A norm of 1 keeps the padding from being close to other rows.
         tl.store(field(fields, NORM, i, height), tl.where(i < n + m, norm, 1.0))
+        if given is not None:
+            limit = close_limit(norm, constants, pitch, residuals.dtype.element_ty == tl.float16)
+            tl.store(field(fields, CLOSE_LIMIT, i, height), limit)
         tl.store(field(fields, ROUNDED_TERMS, i, height), 0.0)
         write_group_fields(fields, constants, i, height, group, along_centres)
         if has_coral:
