@@ -13,7 +13,7 @@ from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
 from test_two_sample import assert_matches_the_oracle
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dstl_ops import mmd_test
+from dstl_ops import mmd_test, two_sample
 from dstl_ops.backends import first_use
 from dstl_ops.backends.reference import REFERENCE
 from dstl_ops.kernels import Gaussian, Laplace
@@ -33,11 +33,9 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def like_a_gpu(choose):
-    """With a GPU's blocks, and with tensor cores that truncate."""
     backend = choose(interpreter.InterpretedTritonBackend(CPU))
     backend.tensor_cores.verdict = True
-    with interpreter.truncating_accumulator():
-        yield backend
+    return backend
 
 
 @pytest.fixture
@@ -167,7 +165,7 @@ def test_the_first_use_check_waits_for_the_end_of_a_capture(monkeypatch, spoil, 
 @interpreted
 def test_sound_tensor_cores_pass_the_first_use_check(coarse):
     coarse.tensor_cores.verdict = None
-    with coarse._on_device(), interpreter.truncating_accumulator():
+    with coarse._on_device():
         assert coarse.tensor_cores.passes()
 
 
@@ -244,8 +242,6 @@ def test_100_000_rows_of_80_features_take_under_300_mb(work, op):
 
 @interpreted
 def test_their_999_permutations_take_under_500_mb(work, monkeypatch):
-    from dstl_ops import two_sample
-
     members = torch.empty(100_000, 1001, dtype=torch.bool)
     monkeypatch.setattr(two_sample, "_members", lambda *arguments: members)
     features = make("mk_mmd", 50_000, 50_000, 80).features
@@ -253,19 +249,57 @@ def test_their_999_permutations_take_under_500_mb(work, monkeypatch):
     assert 0 < work.bytes < 500e6 - members.nbytes - sum(x.nbytes for x in features)
 
 
+# Registers, stack bytes and instructions, a little above the most that Triton 3.6 or 3.8 needs.
+# A kernel that takes all 255 registers spills the rest to its stack.
+BUDGETS = {
+    "sum_pairs_fused": (255, 480, 6900),
+    "pair_forward": (255, 128, 4900),
+    "pair_gradient": (255, 352, 6600),
+    "sum_panel_columns": (255, 64, 2800),
+    "sum_covariances": (255, 320, 4400),
+    "covariance_gradient": (192, 0, 1600),
+}
+OTHER_BUDGET = 248, 16, 4500
+PLAIN_CALLS = "plain", "cor_mmd-retry", "covariances-retry"  # which must not use tensor cores
+MAX_SHARED_BYTES = 99 << 10  # what sm_86 and sm_89 give a block
+MAX_PLAIN_SHARED_BYTES = 64 << 10  # and sm_75
+
+
 def compile_for(capability, cache, *options):
     script = Path(__file__).parent / "emulation" / "ahead_of_time.py"
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
     command = [sys.executable, script, str(capability), *options]
     output = subprocess.check_output(command, env=env, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    for kernel in kernels:
-        assert not kernel["has_tf32"], kernel
-        assert not kernel["has_float_atomics"], kernel
-    return kernels
+    return [json.loads(line) for line in output.splitlines()]
 
 
-def test_every_kernel_compiles(tmp_path):
+def assert_within_budget(kernel, instruction):
+    assert not kernel["has_tf32"], kernel
+    assert not kernel["has_float_atomics"], kernel
+    if kernel["name"] in BUDGETS and kernel["call"] not in PLAIN_CALLS:
+        registers, stack_bytes, instructions = BUDGETS[kernel["name"]]
+        assert kernel[instruction] > 0, kernel
+        assert kernel["shared_bytes"] <= MAX_SHARED_BYTES, kernel
+    else:
+        registers, stack_bytes, instructions = OTHER_BUDGET
+        assert kernel["HMMA"] == kernel["HGMMA"] == 0, kernel
+        assert kernel["shared_bytes"] <= MAX_PLAIN_SHARED_BYTES, kernel
+    assert kernel["registers"] <= registers, kernel
+    assert kernel["stack_bytes"] <= stack_bytes, kernel
+    assert kernel["instructions"] <= instructions, kernel
+
+
+def test_every_kernel_compiles_for_sm_90(tmp_path):
     kernels = compile_for(90, tmp_path)
     sources = "".join(x.read_text("utf-8") for x in Path(package.__file__).parent.rglob("*.py"))
     assert len({kernel["name"] for kernel in kernels}) == sources.count("@kernel\n")
+    for kernel in kernels:
+        assert_within_budget(kernel, "HGMMA")
+
+
+def test_the_products_compile_for_sm_80(tmp_path):
+    calls = "mk_mmd-80", "half-128", "mk_mmd-512", "covariances", "test", "cor_mmd-retry"
+    kernels = compile_for(80, tmp_path, "--calls", *calls, "--kernels", *BUDGETS)
+    assert {kernel["name"] for kernel in kernels} == set(BUDGETS)
+    for kernel in kernels:
+        assert_within_budget(kernel, "HMMA")

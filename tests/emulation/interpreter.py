@@ -41,6 +41,7 @@ _exact_dot = _builder.create_dot
 
 
 def _truncating_dot(left, right, total, *options):
+    """A model of tensor cores: after every 16 of depth, the sum is cut to float32 toward zero."""
     if left.data.dtype != np.float16:
         return _exact_dot(left, right, total, *options)
     a, b, sums = (x.data.astype(np.float64) for x in (left, right, total))
@@ -50,10 +51,7 @@ def _truncating_dot(left, right, total, *options):
     return interpreter.TensorHandle(sums.astype(np.float32), total.dtype.scalar)
 
 
-def truncating_accumulator():
-    """A model of tensor cores: after every 16 of depth, the sum is cut to float32 toward zero."""
-    return patch.object(_builder, "create_dot", _truncating_dot)
-
+_builder.create_dot = _truncating_dot
 
 COARSE_BLOCKS = Blocks(
     128, 128, 256, 256, warps=4, moment_entries=1 << 14, rows=128, chunk=256, panel_rows=512
@@ -63,7 +61,7 @@ COARSE_BLOCKS = Blocks(
 class InterpretedTritonBackend(TritonBackend):
     @contextmanager
     def _on_device(self):
-        """A GPU computes with NaN and infinity in silence, where NumPy would warn."""
+        # A GPU computes with NaN and infinity in silence, where NumPy would warn.
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN")
             yield
