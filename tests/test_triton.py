@@ -92,6 +92,13 @@ def test_rows_too_small_for_halves_beside_an_outlier(coarse):
 
 
 @interpreted
+def test_the_slopes_of_equal_rows_do_not_crowd_out_tiny_ones(coarse):
+    """A row of G has one scale in float16, and each row here equals its pivot."""
+    case = make("mk_mmd", 40, 30, 50, kernel_num=1, fix_sigma=2.0)
+    assert assert_accurate(case.map(lambda x: x[torch.arange(len(x)) % 3]), CPU)[1].norm() > 1e-25
+
+
+@interpreted
 @pytest.mark.parametrize("on_tensor_cores", [True, False])
 def test_permutations_in_several_launches(like_a_gpu, monkeypatch, on_tensor_cores):
     like_a_gpu.tensor_cores.verdict = on_tensor_cores

@@ -104,7 +104,7 @@ class TensorCoreCheck:
         assert self.sum_columns is not None
         features, _ = _sample(NARROW, self.device)
         problem, plan = _MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
-        members = torch.cat(features) > 0
+        members = torch.cat(list(features)) > 0
         return [self.sum_columns(on_tensor_cores, problem, plan, features, NO_OPERANDS, members)]
 
 

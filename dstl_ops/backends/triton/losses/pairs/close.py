@@ -23,10 +23,10 @@ LEAST_HALVED_DIFFERENCE = tl.constexpr(2.0**-5 / HALF_SCALE.value)
 def close_limit(
     norm: tl.tensor, constants: tl.tensor, pitch: tl.tensor, is_halved: tl.constexpr
 ) -> tl.tensor:
-    """A row's part of the limit in csrc/common/pair.h. Split so, it costs a pair one addition."""
+    """As in csrc/common/pair.h, but for one row. A pair's limit is the sum of its two rows'."""
     is_narrow = 2 * norm > tl.load(constants + NARROWEST) * NARROW_KERNEL_RATIO
     limit = norm * tl.where(is_narrow, NARROW_CLOSE_FRACTION, CLOSE_FRACTION)
-    if is_halved:
+    if is_halved:  # rows that equal their centre are exact, and need no such floor
         least = pitch * (LEAST_HALVED_DIFFERENCE * LEAST_HALVED_DIFFERENCE)
         limit = tl.where(norm > 0, tl.maximum(limit, least), 0.0)
     return limit
