@@ -238,6 +238,18 @@ def a_large_batch_equals_one_process(case, shares, **circumstances):
         assert part == loss
 
 
+def ranks_that_differ_compute_alone():
+    """If they shared, one would wait for the other's gradients, or they would mix two kernels."""
+    rank = dist.get_rank()
+    for keywords, with_gradient in ({}, rank == 0), ({"fix_sigma": torch.tensor(3.0 + rank)}, True):
+        case = make("mk_mmd", *SHARED_ROWS, **keywords)
+        features = [x.requires_grad_(with_gradient) for x in shard(case, SHARED_SPLIT)[0]]
+        with watching("discrepancy") as parts:
+            loss = call(case, features, ())
+        assert parts == [loss]
+        assert_near([loss], [case(*case.features)])
+
+
 def a_test_equals_one_process(seed, shares, **circumstances):
     """The ranks' generators differ, and without a seed the first rank's counts."""
     case = make("mk_mmd", *SHARED_ROWS, seed=3)
@@ -298,6 +310,7 @@ def main():
             a_large_batch_equals_one_process(case, **circumstances)
         for seed in 7, None:
             a_test_equals_one_process(seed, **circumstances)
+    ranks_that_differ_compute_alone()
     a_test_raises_on_every_rank()
     print(f"rank {dist.get_rank()} passed", flush=True)
     dist.destroy_process_group()
