@@ -16,7 +16,7 @@
 
 #include "cpu/pairs/forward.h"
 #include "cpu/pairs/gradient.h"
-#include "cpu/pairs/pack.h"
+#include "cpu/pairs/prepare/pack.h"
 
 namespace dstl::DSTL_ISA {
 

@@ -5,8 +5,8 @@
 
 #include "common/calibration.h"
 #include "cpu/gemm/quantised.h"
-#include "cpu/pairs/groups.h"
-#include "cpu/pairs/weights.h"
+#include "cpu/pairs/prepare/groups.h"
+#include "cpu/pairs/prepare/weights.h"
 
 namespace dstl::DSTL_ISA {
 
