@@ -1,5 +1,7 @@
 """What only the CUDA kernels have: their formats and paths, and their plans for a large GPU."""
 
+import math
+
 import pytest
 import torch
 from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
@@ -104,7 +106,7 @@ def with_half_products(choose, monkeypatch):
 def test_the_main_loops_have_no_bank_conflicts(with_half_products):
     backend = with_half_products
     run_every_product()
-    backend.min_half_products = float("inf")
+    backend.min_half_products = math.inf
     run_every_product()
     assert backend.queue.shared_accesses > 0
     assert backend.queue.bank_conflicts == 0
@@ -166,6 +168,37 @@ def test_the_fma_product_serves_a_gpu_without_tensor_cores(choose, variant):
 def test_a_test_with_several_strips_of_permutations(choose, tensor_cores):
     choose(EmulatedCudaBackend(tensor_cores=tensor_cores))
     assert_matches_the_oracle(*make("mk_mmd", 70, 91).features, "cpu", permutations=150)
+
+
+def test_ranks_share_the_panels_of_wide_rows(choose, monkeypatch):
+    """Three panels of two strips each, so the fourth rank has none."""
+    backend, losses = choose(EmulatedCudaBackend()), []
+    whole = backend.discrepancy
+
+    def in_parts(problem, plan, features, operands, results):
+        parts = [[torch.zeros_like(x) for x in results] for _ in range(4)]
+        for rank, part in enumerate(parts):
+            whole(problem, plan._replace(rank=rank, ranks=4), features, operands, part)
+            losses.append(part[0])
+        for result, *of_ranks in zip(results, *parts, strict=True):
+            result.copy_(sum(of_ranks))
+
+    monkeypatch.setattr(backend, "discrepancy", in_parts)
+    assert_accurate(collapsed(make("lmmd", 290, 240, 130), 4), "cpu")
+    assert [bool(loss) for loss in losses] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("width", [20, 130])
+def test_half_products_are_judged_without_a_gradient(with_half_products, width):
+    def losses(case):
+        with_half_products.min_half_products = 0
+        half = case(*case.features)
+        with_half_products.min_half_products = math.inf
+        return half, case(*case.features)
+
+    half, full = losses(make("mk_mmd", 70, 61, width))
+    assert 0 < abs(half - full) < 1e-3 * full
+    assert torch.equal(*losses(make("mk_mmd", 70, 61, width, fix_sigma=width / 10)))
 
 
 def test_sound_tensor_cores_pass_their_first_use(choose):

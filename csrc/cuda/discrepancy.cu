@@ -2,7 +2,7 @@
 #include "cuda/covariance/tiled.cuh"
 #include "cuda/pairs/differences.cuh"
 #include "cuda/pairs/pass.cuh"
-#include "cuda/pairs/tiles.cuh"
+#include "cuda/pairs/tile_sum.cuh"
 #include "cuda/permutations/columns.cuh"
 
 namespace dstl::cuda {

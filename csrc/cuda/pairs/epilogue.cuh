@@ -46,7 +46,7 @@ struct Epilogue {
           of_row[j.group * packed.rows] + of_column[i.group * packed.rows] + factor * products[e];
       if (pairs.value[e] < close_limit(i.norm + j.norm, constants.layer[l])) pairs.close |= 1 << e;
     });
-    // That includes any distance that rounding has made negative, and the diagonal.
+    // Close pairs are redone. Among them are the diagonal, and any that rounding has made negative.
     DSTL_NO_UNROLL
     for (unsigned left = pairs.close; left != 0; left &= left - 1) {
       const int close = __ffs(left) - 1;
@@ -85,7 +85,7 @@ struct Epilogue {
   // coincide keep the slope 0: their difference is 0, but the products would leave a rounding
   // error.
   DSTL_DEVICE void set_slopes(int l, Fragment<T>& values, const Fragment<T>& slopes) const {
-    const T coincident = constants.layer[l].is_radial ? 0 : NAN;
+    const T coincident = constants.layer[l].is_radial ? 0 : NAN;  // which nothing equals
     each_entry(values,
                [&](int e, int, int) { values[e] = values[e] == coincident ? 0 : slopes[e]; });
   }

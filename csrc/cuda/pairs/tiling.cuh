@@ -48,7 +48,7 @@ struct Panel {
                             : down * columns.parts(kTile) + across;
   }
 
-  // The last bit of each value says whether its pair is close.
+  // Each value gives up its last bit, to say whether its pair is close.
   DSTL_DEVICE void store(int l, int row, int column, const Pairs<T>& pairs) const {
     const auto marked = [&](int e) {
       return bit_cast<T>((bit_cast<Bits>(pairs.value[e]) & ~Bits(1)) | (pairs.close >> e & 1));

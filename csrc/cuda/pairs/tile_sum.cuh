@@ -48,8 +48,8 @@ class TileSum {
     packed_.launch(call, stream);
     panels_ ? launch_panels(call, stream) : launch_fused(call, stream);
     // 16-bit products are judged even without a gradient.
-    for (int l = 0; (call.batch.wants_gradient() || !F::kHasFullPrecision) && l < call.batch.layers;
-         ++l)
+    if (F::kHasFullPrecision && !call.batch.wants_gradient()) return;
+    for (int l = 0; l < call.batch.layers; ++l)
       stream.launch(finish_gradient<F, T>, finishing_blocks_, kThreads, call, packed_, l,
                     measures_);
   }
