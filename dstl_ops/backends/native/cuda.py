@@ -35,7 +35,7 @@ class CudaBackend(NativeBackend):
 
     def use(self, kernels: Any, device: torch.device) -> None:
         self.kernels = kernels
-        self.tensor_cores = TensorCoreCheck("CUDA", device, self._discrepancy)
+        self.tensor_cores = TensorCoreCheck("CUDA", device, self._discrepancy, self._sum_columns)
         if kernels.has_tensor_cores:
             self.min_half_products = MIN_HALF_PRODUCTS
         else:
