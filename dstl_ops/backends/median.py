@@ -5,9 +5,10 @@ from torch import Tensor
 
 # Up to this many rows, all pairs count.
 EXACT_ROWS = 2048
-# Past that, the rows are shuffled into blocks that hold about as many pairs in all. Few pairs of
-# each row give a far better estimate than all pairs of a few rows.
-MIN_BLOCK_ROWS = 64
+# Past that, the rows are shuffled into blocks that hold about as many pairs as this many rows have.
+# Few pairs of each row give a far better estimate than all pairs of a few rows.
+DRAWN_ROWS = 1024
+MIN_BLOCK_ROWS, MAX_BLOCKS = 64, 1024
 
 
 def median_blocks(source: Tensor, target: Tensor) -> Tensor:
@@ -15,9 +16,9 @@ def median_blocks(source: Tensor, target: Tensor) -> Tensor:
     z = torch.cat([source, target]).detach()
     if len(z) <= EXACT_ROWS:
         return z[None]
-    blocks = -(-(len(z) ** 2) // EXACT_ROWS**2)
+    blocks = -(-(len(z) ** 2) // DRAWN_ROWS**2)
     rows = max(len(z) // blocks, MIN_BLOCK_ROWS)
-    blocks = min(len(z) // rows, (EXACT_ROWS // MIN_BLOCK_ROWS) ** 2)
+    blocks = min(len(z) // rows, MAX_BLOCKS)
     # Sorting by a hash shuffles alike on every device, and can be captured in a CUDA graph.
     keys = torch.arange(len(z), device=z.device)
     for _ in range(3):
