@@ -161,7 +161,7 @@ def test_the_first_use_check_waits_for_the_end_of_a_capture(monkeypatch, spoil, 
         if on_tensor_cores:
             spoil(arguments[-1])
 
-    check = first_use.TensorCoreCheck("Mock", CPU, discrepancy)
+    check = first_use.TensorCoreCheck("Mock", CPU, discrepancy, sum_columns=None)
     with monkeypatch.context() as during_capture:
         during_capture.setattr(check, "_is_capturing", lambda: True)
         assert not check.passes()

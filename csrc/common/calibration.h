@@ -288,12 +288,4 @@ DSTL_SHARED T radial_part(const KernelConstants<T>& constants, int l, double gra
   return T((gradient_dot_z - 4 * constants.coral_unit * sums.coral * layer.scale) / layer.scatter);
 }
 
-// A domain is centred on blend(source mean, target mean, fraction_of_target_mean(...)).
-DSTL_SHARED double fraction_of_target_mean(const Batch& batch, bool has_mmd, Domain domain) {
-  return has_mmd ? double(batch.rows[kTarget]) / batch.total_rows() : double(domain == kTarget);
-}
-DSTL_SHARED double blend(double from, double to, double fraction) {
-  return fraction == 1 ? to : from + (to - from) * fraction;
-}
-
 }  // namespace dstl

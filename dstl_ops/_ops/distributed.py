@@ -97,7 +97,7 @@ def gather(
     header += [0] * (HEADER_LENGTH - 1 - len(header))
     # Ranks can share the pairs only if all cut them into the same panels, weigh them by the same
     # kernel, and then make the same collective calls.
-    manner = backend.describe(), route, [x.item() for x in bandwidths if x is not None]
+    manner = backend.tiling_signature(), route, [x.item() for x in bandwidths if x is not None]
     headers = _exchange([*header, zlib.crc32(repr(manner).encode())], group)
     are_alike = len({theirs.pop() for theirs in headers}) == 1
     _require_agreement(headers)

@@ -55,6 +55,9 @@ _EVERYWHERE = [
     Case("lmmd", (150, 131, 70), bfloat16),
     Case("mk_mmd", (150, 131, 70), float16, collapsed=True),
     Case("cor_mmd", (150, 131, 70), float64),
+    # A GPU's fused pass has three widths, of which 70 features take the widest.
+    Case("mk_mmd", (150, 131, 21)),
+    Case("lmmd", (150, 131, 50)),
     # The other kernels, the median and row weights, row by row and in tiles.
     Case("mk_mmd", (33, 30, 250), kernel=("Laplace", "median"), weighted=True),
     Case("lmmd", (150, 131, 70), collapsed=True, kernel=("Laplace",)),
@@ -80,7 +83,10 @@ def cases(panel_rows: int) -> list[Case]:
     rows = panel_rows // 2 + 37, panel_rows // 2 - 2
     return [
         *_EVERYWHERE,
-        # Several panels. From 256 features on, a GPU's tiles are 128 wide.
+        # Several panels, in a GPU's fused pass and outside it, and with 16-bit products.
+        Case("mk_mmd", (*rows, 121), bfloat16),
+        Case("lmmd", (*rows, 261), bfloat16),
+        Case("mk_mmd", (*rows, 21)),
         Case("jmmd", (*rows, 9)),
         Case("lmmd", (*rows, 261), collapsed=True),
         Case("mk_mmd", (*rows, 261)),

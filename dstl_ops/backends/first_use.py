@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import constants
-from .constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, TILES
+from .constants import COVARIANCES, DIFFERENCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
 from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
 
 # A back end's methods, with one more argument in front: whether to use tensor cores.
@@ -44,19 +44,20 @@ class TensorCoreCheck:
     """Holds the verdict for one back end on one device."""
 
     def __init__(
-        self,
-        name: str,
-        device: torch.device,
-        discrepancy: Discrepancy,
-        sum_columns: SumColumns | None = None,
+        self, name: str, device: torch.device, discrepancy: Discrepancy, sum_columns: SumColumns
     ) -> None:
         self.name, self.device = name, device
         self.discrepancy, self.sum_columns = discrepancy, sum_columns
         self.verdict: bool | None = None
         self._lock = threading.Lock()
 
+    def allows(self, plan: Plan) -> bool:
+        """Whether this pass runs on tensor cores."""
+        has_products = plan.algorithm != DIFFERENCES and plan.precision != FLOAT64
+        return has_products and self.passes()
+
     def passes(self) -> bool:
-        """Whether this call may use tensor cores. The first call waits for the device."""
+        """Whether the device's tensor cores may be used now. The first call waits for the device."""
         if self.verdict is None:
             # A capture allows no waiting, so its graph gets plain products.
             if self._is_capturing():
@@ -87,8 +88,7 @@ class TensorCoreCheck:
     def _trials(self) -> Iterator[tuple[Trial, int]]:
         for problem, algorithm, precision, width in CASES:
             yield partial(self._loss, problem, algorithm, width), precision
-        if self.sum_columns is not None:
-            yield self._column_sums, FLOAT32
+        yield self._column_sums, FLOAT32
 
     def _loss(
         self, problem: Problem, algorithm: int, width: int, on_tensor_cores: bool, precision: int
@@ -101,7 +101,6 @@ class TensorCoreCheck:
         return results
 
     def _column_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
-        assert self.sum_columns is not None
         features, _ = _sample(NARROW, self.device)
         problem, plan = _MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
         members = torch.cat(list(features)) > 0

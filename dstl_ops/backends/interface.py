@@ -97,6 +97,10 @@ class Backend(ABC):
     def describe(self) -> str:
         """A few words for `python -m dstl_ops`."""
 
+    def tiling_signature(self) -> object:
+        """Equal for two processes only if they cut a batch's pairs into the same panels."""
+        return self.describe()
+
     @abstractmethod
     def discrepancy(
         self,
@@ -127,6 +131,7 @@ class Backend(ABC):
         i, j = torch.triu_indices(z.shape[1], z.shape[1], 1, device=z.device)
         return distances[:, i, j].flatten().sort().values[(len(z) * len(i) - 1) // 2]
 
+    @abstractmethod
     def sum_columns(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
     ) -> Tensor:
@@ -135,7 +140,6 @@ class Backend(ABC):
         Each a is a column of `members`, which is [n + m, columns] of bool. K is the one layer's
         kernel matrix, less any one constant, and with its diagonal then set to 0.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

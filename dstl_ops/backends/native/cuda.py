@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..constants import DIFFERENCES, FLOAT64
 from ..first_use import TensorCoreCheck
 from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
@@ -47,6 +46,9 @@ class CudaBackend(NativeBackend):
     def describe(self) -> str:
         return torch.cuda.get_device_name(self.index)
 
+    def tiling_signature(self) -> object:
+        return self.describe(), self.tensor_cores.passes()
+
     def on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.index)
 
@@ -65,17 +67,14 @@ class CudaBackend(NativeBackend):
         operands: Operands,
         results: list[Tensor],
     ) -> None:
-        self._discrepancy(self._uses_tensor_cores(plan), problem, plan, features, operands, results)
+        on_tensor_cores = self.tensor_cores.allows(plan)
+        self._discrepancy(on_tensor_cores, problem, plan, features, operands, results)
 
     def sum_columns(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
     ) -> Tensor:
-        on_tensor_cores = self._uses_tensor_cores(plan)
+        on_tensor_cores = self.tensor_cores.allows(plan)
         return self._sum_columns(on_tensor_cores, problem, plan, features, operands, members)
-
-    def _uses_tensor_cores(self, plan: Plan) -> bool:
-        has_products = plan.algorithm != DIFFERENCES and plan.precision != FLOAT64
-        return has_products and self.tensor_cores.passes()
 
     def _discrepancy(
         self,

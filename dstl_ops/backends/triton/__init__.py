@@ -60,13 +60,13 @@ class TritonBackend(Backend):
         where = "interpreted" if IS_INTERPRETED else torch.cuda.get_device_name(self.device)
         return f"Triton {triton.__version__}, {where}"
 
+    def tiling_signature(self) -> object:
+        with self._on_device():
+            return self.describe(), self.tensor_cores.passes()
+
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current stream of the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-
-    def _uses_tensor_cores(self, plan: Plan) -> bool:
-        could = plan.precision != FLOAT64 and plan.algorithm != DIFFERENCES
-        return could and self.tensor_cores.passes()
 
     def discrepancy(
         self,
@@ -77,14 +77,14 @@ class TritonBackend(Backend):
         results: list[Tensor],
     ) -> None:
         with self._on_device():
-            on_tensor_cores = self._uses_tensor_cores(plan)
+            on_tensor_cores = self.tensor_cores.allows(plan)
             losses.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
 
     def sum_columns(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
     ) -> Tensor:
         with self._on_device():
-            on_tensor_cores = self._uses_tensor_cores(plan)
+            on_tensor_cores = self.tensor_cores.allows(plan)
             return losses.sum_columns(on_tensor_cores, problem, plan, features, operands, members)
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -73,8 +73,7 @@ DSTL_DEVICE Moments centre_feature(const Call<T>& call, const Problem& problem, 
   }
   const double gap = mean[kSource] - mean[kTarget];
   moments.gap = gap * gap;
-  const double pooled =
-      blend(mean[kSource], mean[kTarget], double(batch.rows[kTarget]) / batch.total_rows());
+  const double pooled = mean[kSource] - gap * (double(batch.rows[kTarget]) / batch.total_rows());
   moments.mean_square = pooled * pooled;
 
   const auto set_centre = [&](int group, double centre) {
