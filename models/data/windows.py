@@ -13,7 +13,7 @@ from ..settings import Settings
 from .recordings import Recording
 
 # Where the training, validation and test parts of a recording begin and end, in tenths of it.
-_TENTHS = (0, 5, 7, 10)
+TENTHS = (0, 5, 7, 10)
 _SPEED_POINTS = 32
 _BATCH_SAMPLES = 2**17
 _SHORTEST_WINDOW = Settings.__dataclass_fields__["window"].metadata["range"][0]
@@ -105,7 +105,7 @@ def evenly(count: int, most: int) -> Tensor:
 
 def check_window(recordings: Sequence[Recording], length: int, settings: Settings) -> None:
     """Raises one error, with the window that would do, if any recording is too short."""
-    tenths = _TENTHS[2] - _TENTHS[1] if settings.protocol == "time" else 10
+    tenths = TENTHS[2] - TENTHS[1] if settings.protocol == "time" else 10
     if problem := _too_short(recordings, length, tenths):
         longest = min(recording.samples for recording in recordings) * tenths // 10
         if longest < _SHORTEST_WINDOW:
@@ -130,7 +130,7 @@ def _too_short(recordings: Sequence[Recording], length: int, tenths: int) -> str
 
 def longest_window(recordings: Sequence[Recording]) -> int:
     """The longest window that fits into every part of a split by time."""
-    return min(r.samples for r in recordings) * (_TENTHS[2] - _TENTHS[1]) // 10
+    return min(r.samples for r in recordings) * (TENTHS[2] - TENTHS[1]) // 10
 
 
 class Split(NamedTuple):
@@ -141,7 +141,7 @@ class Split(NamedTuple):
 
 def trained_tenths(settings: Settings) -> Sequence[int]:
     """The part of each recording that training may see."""
-    return _TENTHS[:2] if settings.protocol == "time" else (0, 10)
+    return TENTHS[:2] if settings.protocol == "time" else (0, 10)
 
 
 def split(
@@ -152,12 +152,12 @@ def split(
     stride = settings.stride_for(length)
     if settings.protocol == "time":
         scoring = max(stride, length // 4)
-        validation = Windows.cut(recordings, length, scoring, _TENTHS[1:3])
-        train = Windows.cut(recordings, length, stride, _TENTHS[:2])
-        return Split(train, validation, Windows.cut(recordings, length, scoring, _TENTHS[2:]))
+        validation = Windows.cut(recordings, length, scoring, TENTHS[1:3])
+        train = Windows.cut(recordings, length, stride, TENTHS[:2])
+        return Split(train, validation, Windows.cut(recordings, length, scoring, TENTHS[2:]))
     windows = Windows.cut(recordings, length, stride)
     if settings.protocol == "dstln":
-        return Split(*_at_random(windows, [tenth / 10 for tenth in _TENTHS[1:3]], settings.seed))
+        return Split(*_at_random(windows, [tenth / 10 for tenth in TENTHS[1:3]], settings.seed))
     if not is_source:
         return Split(windows, windows, windows)
     train, validation = _at_random(windows, [0.8], settings.seed)

@@ -53,19 +53,24 @@ class Job:
             return None
         then, now = metrics.get("settings", {}), asdict(self.settings)
         changed = [flag(k) for k in now if k != "device" and then.get(k) != now[k]]
-        if changed or metrics.get("data") != self.data or not self._has_same_contents(path.parent):
+        if (
+            changed
+            or metrics.get("data") != self.data
+            or not self._has_same_contents(path.parent, metrics)
+        ):
             what = f"another {changed[0]}" if changed else "other recordings"
             raise InputError(f"{path.parent} was run with {what}. Choose another --out")
         return metrics
 
-    def _has_same_contents(self, run: Path) -> bool:
+    def _has_same_contents(self, run: Path, metrics: dict[str, Any]) -> bool:
         path = run / CHECKSUM_FILE
-        if not path.exists() and reproduces(run, self.task(), self.settings):
+        if path.exists():
+            return path.read_text().strip() == self.checksum
+        # At the run's own rate, since the rule that chooses one may have changed since.
+        task = _load(self.selection, self.checksum, metrics.get("sample_rate"))
+        if is_same := reproduces(run, task, self.settings):
             write_file(path, f"{self.checksum}\n".encode())
-        return path.exists() and path.read_text().strip() == self.checksum
-
-    def task(self) -> Task:
-        return _load(self.selection, self.checksum, self.settings.sample_rate)
+        return is_same
 
 
 @lru_cache(maxsize=1)
@@ -79,6 +84,7 @@ def _load(selection: Selection, expected: str, sample_rate: float | None) -> Tas
 
 def perform(job: Job) -> dict[str, bytes]:
     """Returns the run's files, so that a worker needs no access to the sweep's folder."""
-    run = execute(job.task(), job.settings, baseline=False, progress=False)
+    task = _load(job.selection, job.checksum, job.settings.sample_rate)
+    run = execute(task, job.settings, baseline=False, progress=False)
     run.metrics["data"] = job.data
     return {CHECKSUM_FILE: f"{job.checksum}\n".encode()} | run.files()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..data.recordings import Recording, each
 from ..data.task import Task
-from ..data.windows import Split, check_window, split, trained_tenths
+from ..data.windows import TENTHS, Split, check_window, split, trained_tenths
 from ..diagnosis.other_machine import NO_LINES, OtherMachine, measure
 from ..diagnosis.same_machine import Calibration, SameMachine
 from ..diagnosis.screening import DEFECTS, Screening
@@ -30,8 +30,6 @@ from ..settings import Settings
 from .loop import TrainingData
 from .scoring import Examples
 from .study import Parts, Study
-
-_TENTHS = (0, 5, 7, 10)
 
 
 def prepare(task: Task, settings: Settings, healthy: str | None) -> Study:
@@ -143,7 +141,7 @@ def _other_machine(task: Task, healthy: str | None) -> Study | None:
     kept = shows & (has_lines | (labels == checks.healthy))
 
     target, means, owners = _evidence(lines, task.target, task.labels)
-    seen = (tenths_of(r.as_recorded, _TENTHS[:2]) for r in task.target)
+    seen = (tenths_of(r.as_recorded, TENTHS[:2]) for r in task.target)
     levels = [measure(*pair, lines.constants) for pair in zip(seen, means[0], strict=True)]
     checks, sound = checks.with_levels(levels), torch.tensor([bool(level) for level in levels])
     # Only lines are proof enough for a pseudo-label, and only if a single class has them.
@@ -158,7 +156,7 @@ def _other_machine(task: Task, healthy: str | None) -> Study | None:
             FaultLineClassifier.from_signatures, checks.signatures, checks.healthy, checks.clear
         ),
     )
-    tests = [tenths_of(r.as_recorded, _TENTHS[2:]) for r in task.target if r.entry.label]
+    tests = [tenths_of(r.as_recorded, TENTHS[2:]) for r in task.target if r.entry.label]
     sizes = len(tests), sum(r.samples // lines.windows(r)[1] for r in tests)
     # An export has one rate and one length of window. These fit the target's own recordings.
     rate = task.target[0].as_recorded.sample_rate
@@ -173,7 +171,7 @@ def _evidence(
     """Each part's windows, each part's means by recording, and the training windows' owners."""
     indices = torch.tensor([labels.index(x) if (x := r.entry.label) else -1 for r in recordings])
     examples, means, owners = [], [], []
-    for tenths in pairwise(_TENTHS):
+    for tenths in pairwise(TENTHS):
         parts = [tenths_of(recording.as_recorded, tenths) for recording in recordings]
         faults = [evidence.faults for evidence in each(lines.of, parts)]
         owners.append(torch.repeat_interleave(torch.tensor([len(some) for some in faults])))

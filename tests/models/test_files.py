@@ -59,3 +59,14 @@ def test_a_source_recording_in_the_target_is_refused(short, rewritten, tmp_path,
     manifest = rewritten(short, lambda e: change if e.name == "outer_11.mat" else {})
     with pytest.raises(InputError, match=f"same recording is in the source and.*{name}"):
         run(manifest, "1", "11", **TINY)
+
+
+def test_a_window_that_is_too_long_gets_one_message_and_a_value(short, rewritten, tmp_path):
+    np.save(tmp_path / "cut.npy", recording_of(short, "outer", "11").signal[0, :7003])
+    change = {"paths": (tmp_path / "cut.npy",), "channels": ()}
+    manifest = rewritten(short, lambda e: change if e.name == "outer_11.mat" else {})
+    with pytest.raises(
+        InputError, match=r"^[^\n]*cut.npy is too short[^\n]*--window 1400 or less$"
+    ):
+        run(manifest, "1", "11", **TINY | {"window": 4096})
+    assert run(manifest, "1", "11", **TINY | {"window": 1400}).model.window == 1400
