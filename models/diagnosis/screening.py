@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool1d
 
 from ..data.recordings import Recording
 from ..errors import listing
@@ -103,12 +104,15 @@ def _other_speed(recording: Recording, constants: Constants) -> float:
     factors = _SPEED_RANGE ** torch.linspace(-1, 1, 2001)
     spectra = torch.cat([tracker.prominence(standardise(x)) for x in samples.split(1, 1)], 1)
     support = tracker.shaft_comb(spectra, factors, constants.harmonics)[0]
-    is_line = tracker.shaft_comb(spectra, factors, 1)[0] > constants.strong_line
+    heights = tracker.shaft_comb(spectra, factors, 1)
+    is_line = heights[0] > constants.strong_line
+    # The flank of a very strong line is no line of its own.
+    is_peak = (heights > max_pool1d(heights, 101, 1, 50) - constants.clear_fault)[0]
     near, rpm = (factors - 1).abs() <= constants.speed_error, factors * float(recording.rpm.mean())
     # Hum from the mains has harmonics too. Its line is as wide as the main lobe of the taper.
     from_mains = (rpm[:, None] - 60 * torch.tensor(_MAINS_HZ)).abs().amin(1)
     is_hum = from_mains < 2 * float(recording.rpm.mean()) / tracker.turns
-    rivals = support * (is_line & ~is_hum)
+    rivals = support * (is_line & is_peak & ~is_hum)
     if is_line[near].any() or rivals.max() < support[near].max() + constants.strong_line:
         return 0.0
     return float(rpm[rivals.argmax()])

@@ -10,24 +10,25 @@ def plausible(distances: Tensor, margin: float) -> Tensor:
 
 
 def match(centres: Tensor, recordings: Tensor, margin: float) -> Tensor:
-    """The class of each of [recordings, features], given the source's [classes, features].
+    """The class of each of [recordings, features], or −1, given the source's [classes, features].
 
-    A recording takes its nearest class. Only one that lies between classes can be given another,
-    and only where the condition looks like a full set: its recordings form a cluster for each
-    class, and most clusters are nearest to their own. A target that lacks classes, such as a
-    healthy fleet, is therefore never pressed into the missing ones.
+    A recording takes the class that is clearly nearest. One that lies between classes gets none,
+    unless the condition looks like a full set: its recordings form a cluster for each class, and
+    most classes are the nearest of some recording. A target that lacks classes, such as a healthy
+    fleet, is therefore never pressed into the missing ones.
     """
     distances, count = torch.cdist(recordings, centres), len(centres)
-    nearest = distances.argmin(1)
+    nearest, candidates = distances.argmin(1), plausible(distances, margin)
+    clear = nearest.where(candidates.sum(1) == 1, -1)
     if 2 * len(nearest.unique()) <= count or len(recordings) < count:
-        return nearest
+        return clear
     from scipy.cluster.hierarchy import fcluster, ward  # Slow to import, and `predict` needs none.
     from scipy.optimize import linear_sum_assignment
 
     tree = ward(torch.pdist(recordings).numpy())
     clusters = torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1
     if len(clusters.unique()) < count:
-        return nearest
+        return clear
     costs = distances.new_zeros(count, count).index_add_(0, clusters, distances.square())
     assigned = torch.from_numpy(linear_sum_assignment(costs.numpy())[1])[clusters]
-    return assigned.where(plausible(distances, margin).gather(1, assigned[:, None])[:, 0], nearest)
+    return assigned.where(candidates.gather(1, assigned[:, None])[:, 0], clear)

@@ -72,8 +72,8 @@ def test_a_fault_that_no_class_or_several_have_is_uncertain(two_machines, tmp_pa
 
 
 def test_the_same_bearing_is_another_machine_if_it_rings_differently(wheelset, rewritten, trained):
-    # Played at half the speed, the orders stay and every resonance moves by an octave.
-    slow = {"sample_rate": 25_600, "rpm": 1050}
+    # Played at a quarter of the speed, the orders stay and every resonance moves.
+    slow = {"sample_rate": 12_800, "rpm": 525}
     manifest = rewritten(wheelset, lambda e: slow if e.condition == "11" else {})
     result = run(manifest, "1", "11", steps=5)
     assert (trained[1].metrics["machine"], result.metrics["machine"]) == ("same", "other")

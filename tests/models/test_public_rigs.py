@@ -63,12 +63,13 @@ def test_without_geometry_every_axle_box_is_uncertain(manifest, rig, source):
     assert result.metrics["estimated_reliability"] < 1 / len(result.model.classes) + 0.05
 
 
-def test_a_target_that_lacks_classes(manifest):
+@pytest.mark.parametrize("present", [["IR5", "OR2"], ["IR8"]])
+def test_a_target_that_lacks_classes(manifest, present):
     def keep(entry):
-        return entry.condition == "1200" or entry.label in ("IR5", "OR2")
+        return entry.condition == "1200" or entry.label in present
 
     diagnoses = run(manifest("hit-mfs/manifest.csv", keep=keep), "1200", "600").diagnoses
-    assert [d.prediction for d in diagnoses] == ["IR5", "OR2"]
+    assert [d.prediction for d in diagnoses] == present
 
 
 def test_noise_and_hum_are_no_ball_fault(manifest):
