@@ -141,7 +141,7 @@ def _timing(clock: Column) -> Timing | None:
     unit, times = _time_unit(clock), clock.values
     if clock.fault:
         raise InputError(clock.fault)
-    missing = np.isnan(times)
+    missing = ~np.isfinite(times)
     if missing.any() and not missing.all():
         place = clock.place(int(missing.argmax()))
         raise InputError(f"{place}: the time in column {clock.name} is missing")
