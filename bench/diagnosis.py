@@ -226,7 +226,8 @@ def _pieces(study: Study, name: str, entry: Entry, count: int) -> list[Entry]:
     for i, rows in enumerate(np.array_split(np.arange(recording.samples), count)):
         path = study.out / "data" / f"{name}-pieces" / f"{entry.paths[0].stem}_{i}.mat"
         path.parent.mkdir(parents=True, exist_ok=True)
-        savemat(path, {key: values[rows] for key, values in columns.items()})
+        if not path.exists():  # A .mat file holds its date, so a new one would stop a resume.
+            savemat(path, {key: values[rows] for key, values in columns.items()})
         pieces.append(replace(entry, paths=(path,), channels=("signal",)))
     return pieces
 

@@ -12,23 +12,24 @@ def plausible(distances: Tensor, margin: float) -> Tensor:
 def match(centres: Tensor, recordings: Tensor, margin: float) -> Tensor:
     """The class of each of [recordings, features], or −1, given the source's [classes, features].
 
-    A recording takes the class that is clearly nearest. One that lies between classes gets none,
-    unless the condition looks like a full set: its recordings form a cluster for each class, and
-    most classes are the nearest of some recording. A target that lacks classes, such as a healthy
-    fleet, is therefore never pressed into the missing ones.
+    A recording takes the class that is clearly nearest. One that lies between classes is settled
+    only if the condition looks like a full set: its recordings form a cluster for each class, and
+    most classes are the nearest of some recording. Otherwise no recording gets a class, since
+    training on its neighbours would pull it towards theirs.
     """
     distances, count = torch.cdist(recordings, centres), len(centres)
     nearest, candidates = distances.argmin(1), plausible(distances, margin)
     clear = nearest.where(candidates.sum(1) == 1, -1)
+    all_or_none = clear.where((clear >= 0).all(), -1)
     if 2 * len(nearest.unique()) <= count or len(recordings) < count:
-        return clear
+        return all_or_none
     from scipy.cluster.hierarchy import fcluster, ward  # Slow to import, and `predict` needs none.
     from scipy.optimize import linear_sum_assignment
 
     tree = ward(torch.pdist(recordings).numpy())
     clusters = torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1
     if len(clusters.unique()) < count:
-        return clear
+        return all_or_none
     costs = distances.new_zeros(count, count).index_add_(0, clusters, distances.square())
     assigned = torch.from_numpy(linear_sum_assignment(costs.numpy())[1])[clusters]
     return assigned.where(candidates.gather(1, assigned[:, None])[:, 0], clear)

@@ -75,7 +75,8 @@ def render_run(run: Run) -> str:
         ],
     }
     rows = zip(run.recordings, run.evidence, run.diagnoses, strict=True)
-    origin = f"Learnt from {', '.join(metrics['source'])} with the method {metrics['method']}."
+    sources = ", ".join(metrics["source"])
+    origin = f"Learnt from condition {sources} with the method {metrics['method']}."
     return render(model, [Sheet.of(model, *row) for row in rows], origin, training)
 
 

@@ -43,6 +43,7 @@ def palette(labels: Sequence[str], healthy: str | None) -> dict[str, str]:
             to_hex(c) for c in matplotlib.colormaps["plasma"](np.linspace(0, 1, len(faults)))
         ]
     by_label = dict(zip(faults, colours, strict=False)) | FAULT_COLOURS
+    by_label["roller"] = FAULT_COLOURS["ball"]
     return {label: _GREEN if label == healthy else by_label[label] for label in labels}
 
 

@@ -63,7 +63,7 @@ def test_without_geometry_every_axle_box_is_uncertain(manifest, rig, source):
     assert result.metrics["estimated_reliability"] < 1 / len(result.model.classes) + 0.05
 
 
-@pytest.mark.parametrize("present", [["IR5", "OR2"], ["IR8"]])
+@pytest.mark.parametrize("present", [["IR5", "OR2"], ["IR2", "IR8"]])
 def test_a_target_that_lacks_classes(manifest, present):
     def keep(entry):
         return entry.condition == "1200" or entry.label in present
