@@ -12,7 +12,7 @@ from dstl_models.commands.export import _check
 from dstl_models.data.recordings import load
 from dstl_models.data.windows import Windows
 
-from .helpers import TINY, diagnosis_of, run
+from .helpers import TINY, diagnosis_of, recording_of, run
 
 WITHOUT_TORCH = """
 import sys
@@ -65,9 +65,9 @@ def test_a_constant_channel_is_doubted_and_gives_no_nan(wheelset, rewritten, tmp
         np.save(path := tmp_path / f"{entry.paths[0].stem}.npy", [signal, signal[::-1]])
         return {"paths": (path,), "channels": (), "rpm": None}
 
-    result = run(rewritten(wheelset, with_a_second_channel), "1", "11", steps=5)
-    model, outer = result.model, result.recordings[1]
-    good = outer.signal[:, : model.window]
+    manifest = rewritten(wheelset, with_a_second_channel)
+    model, outer = run(manifest, "1", "11", steps=5).model, recording_of(manifest, "outer", "1")
+    good = outer.signal[:, -model.window :]
     stuck = replace(outer, signal=np.stack([good[0], 0 * good[0] + 3]))
     found, doubts = exported(model, tmp_path, {"samples": [good, stuck.signal]})
     assert not doubts[0] and "flat" in doubts[1]
