@@ -69,13 +69,15 @@ class Prototypes:
         apart = torch.cdist(self.centres, self.centres).fill_diagonal_(torch.inf).amin(1)
         return self.spectra.constants.class_radius * apart.clamp_min(1)
 
-    def resonance_match(self, features: Tensor) -> Tensor:
+    def resonance_match(self, features: Tensor, others: Tensor | None = None) -> Tensor:
         """[rows, classes]: the correlation of the spectrum's peaks and dips with each class's.
 
-        These are a machine's fingerprint, which noise, hum and other machines lack.
+        These are a machine's fingerprint, which noise, hum and other machines lack. `others` are
+        features to compare with in place of the classes'.
         """
         own = normalize(self._fine_structure(features).flatten(1), dim=1)
-        return (self._class_resonances @ own.T).amax(1).T
+        usual = self._class_resonances if others is None else self._stretched_resonances(others)
+        return (usual @ own.T).amax(1).T
 
     def line_match(self, envelope: Tensor) -> Tensor:
         """[rows, classes]: the correlation of an envelope power spectrum's lines with a class's."""
@@ -115,9 +117,12 @@ class Prototypes:
 
     @cached_property
     def _class_resonances(self) -> Tensor:
-        """[classes, stretches, channels × bins], each of length 1."""
         means = (self.origin + self.spacing * self.centres).view(*self.envelopes.shape[:2], -1)
-        fine = self._fine_structure(means)
+        return self._stretched_resonances(means)
+
+    def _stretched_resonances(self, features: Tensor) -> Tensor:
+        """[rows, stretches, channels × bins], each of length 1."""
+        fine = self._fine_structure(features)
         index, inside = _stretches(_MODE_SHIFT, fine.shape[-1])
         return normalize((fine[..., index] * inside).transpose(1, 2).flatten(2), dim=2)
 

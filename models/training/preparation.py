@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..data.recordings import Recording, each
 from ..data.task import Task
-from ..data.windows import TENTHS, Split, check_window, split, trained_tenths
+from ..data.windows import TENTHS, Split, check_window, evenly, split, trained_tenths
 from ..diagnosis.other_machine import NO_LINES, OtherMachine, measure
 from ..diagnosis.same_machine import Calibration, SameMachine
 from ..diagnosis.screening import DEFECTS, Screening
@@ -30,6 +30,9 @@ from ..settings import Settings
 from .loop import TrainingData
 from .scoring import Examples
 from .study import Parts, Study
+
+_MOST_COMPARED = 64
+"""Source recordings whose resonances are compared with the target's, which bounds the time."""
 
 
 def prepare(task: Task, settings: Settings, healthy: str | None) -> Study:
@@ -72,7 +75,7 @@ def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
     def parts(windows: Split) -> Parts:
         return Parts(*(examples[part] for part in windows))
 
-    guesses, recognised = _matched(checks, task.target, tenths)
+    guesses, recognised = _matched(checks, task.source, task.target, tenths)
     train, owners = examples[source.train], target.train.owners
     guesses = guesses[owners]
     if kind.takes_spectra:
@@ -94,7 +97,10 @@ def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
 
 
 def _matched(
-    checks: SameMachine, target: Sequence[Recording], tenths: tuple[int, ...]
+    checks: SameMachine,
+    source: Sequence[Recording],
+    target: Sequence[Recording],
+    tenths: tuple[int, ...],
 ) -> tuple[Tensor, float]:
     """Each recording's pseudo-label, and the fraction of sound ones that ring like the source.
 
@@ -118,8 +124,11 @@ def _matched(
         if members.any():
             positions = prototypes.embed(means[members])
             guesses[members] = match(prototypes.centres, positions, constants.margin)
-    # A class that pools unlike recordings has a low bar, which another machine could pass.
-    closely = prototypes.resonance_match(means).amax(1) > 1 - constants.resonance_drop
+    # Single recordings and not classes, since a class may pool several loads or fault sizes.
+    some = (source[i] for i in evenly(len(source), _MOST_COMPARED).tolist())
+    spectra = prototypes.spectra
+    known = torch.stack([spectra.of(sample_windows([r], spectra, tenths)).mean(0) for r in some])
+    closely = prototypes.resonance_match(means, known).amax(1) > 1 - constants.resonance_drop
     return guesses, float(closely[sound].float().mean()) if sound.any() else 1.0
 
 
