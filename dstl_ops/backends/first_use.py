@@ -57,7 +57,7 @@ class TensorCoreCheck:
         return has_products and self.passes()
 
     def passes(self) -> bool:
-        """Whether the device's tensor cores may be used now. The first call waits for the device."""
+        """Whether tensor cores may be used now. The first call waits for the device."""
         if self.verdict is None:
             # A capture allows no waiting, so its graph gets plain products.
             if self._is_capturing():

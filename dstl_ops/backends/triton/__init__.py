@@ -7,7 +7,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ..constants import DIFFERENCES, FLOAT64
 from ..first_use import TensorCoreCheck
 from ..interface import Backend, Features, Operands, Plan, Problem, UnavailableError
 from ..native.cuda import require_nvidia_gpu
