@@ -147,6 +147,25 @@ def test_jit_trace(device, op):
     assert_close(call.run(traced), call.run())
 
 
+@pytest.mark.parametrize("record", ["trace", "trace-learned", "export", "export-learned"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
+def test_a_recorded_program_learns_weights_and_bandwidths(record):
+    def loss(source, target, weights, bandwidth):
+        return dstl_ops.cor_mmd(source, target, fix_sigma=bandwidth) + dstl_ops.mk_mmd(
+            source, target, target_weights=weights, fix_sigma=bandwidth
+        )
+
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.rand(shape, generator=generator) + 0.5 for shape in [(7, 3), (9, 3), (9,), ()]]
+    leaves = [x.double().requires_grad_() for x in values]
+    example = tuple(x if "learned" in record else x.detach() for x in leaves)
+    if "trace" in record:
+        program = torch.jit.trace(Apply(loss), example)
+    else:
+        program = torch.export.export(Apply(loss), example).module()
+    assert torch.autograd.gradcheck(program, leaves)
+
+
 @on(FAST)
 def test_compile_with_changing_batch_sizes(device, op):
     module = make(op, device).module

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.constants import DISTINCT_PAIRS
 from ..backends.interface import Features, accumulation_dtype, can_raise_on, widest_dtype
-from ..backends.torch_compat import under_forward_ad, under_function_transform
+from ..backends.torch_compat import under_forward_ad, under_function_transform, under_recording
 
 
 def weight_matrix(pairs: int, source_weights: Tensor, target_weights: Tensor) -> Tensor:
@@ -38,10 +38,12 @@ def weight_matrix(pairs: int, source_weights: Tensor, target_weights: Tensor) ->
 
 
 def needs_derivative(x: Tensor) -> bool:
+    """Whether `x` needs one now, or might when a recorded program runs."""
     return (
         (x.requires_grad and torch.is_grad_enabled())
         or under_function_transform()
         or under_forward_ad()
+        or under_recording()
     )
 
 
@@ -61,7 +63,8 @@ def attach_bandwidths(
         wide = given.to(device, widest_dtype(device), non_blocking=given.is_cpu)
         values.append(torch.where(wide > 0, wide, math.nan).detach())
         if needs_derivative(given):
-            excess = (values[-1] / wide).sqrt() - 1
+            # torch.compile refuses a second derivative only if backward reads the tensor itself.
+            excess = (values[-1] / (given if given.device == device else wide)).sqrt() - 1
             own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
             centre = own[0].detach().mean(0)  # any point serves, and a near one does not cancel
             features[2 * layer : 2 * layer + 2] = [x + (x - centre) * excess for x in own]

@@ -39,12 +39,20 @@ multiply_each = _find("_foreach_mul_", _multiply_each)
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+_is_exporting = _find("compiler.is_exporting", _assume_so)
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _assume_so)
 _is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", _assume_so)
 
 
 def under_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def under_recording() -> bool:
+    """Whether this call becomes a program that later runs on any tensors, with no new trace."""
+    if torch.compiler.is_compiling():
+        return bool(_is_exporting())
+    return bool(under_jit_trace())
 
 
 def is_batched(upstream: Tensor) -> bool:

@@ -16,6 +16,7 @@ from ...backends.torch_compat import (
     is_batched,
     multiply_each,
     under_jit_trace,
+    under_recording,
 )
 from ..inputs import PerRow, check_rows
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix
@@ -44,6 +45,7 @@ _ESTIMATORS = [
     (constants.BY_ROW, constants.ALL_PAIRS),
     (constants.BY_ROW, constants.DISTINCT_PAIRS),
 ]
+_ROW_WEIGHTS = 14  # their place among the operator's arguments
 
 
 def discrepancy(
@@ -79,6 +81,7 @@ def _with_operands(
         operands = operands._replace(bandwidths=values)
     # The kernels give weights no gradient, and take a ring's pairs only from their differences.
     is_learned = operands.weights is not None and operands.weights.requires_grad
+    is_learned = is_learned and not under_recording()  # the operator's backward then sees to it
     if is_learned or (problem.pairs == constants.RING_PAIRS and not is_radial(problem)):
         return reference.discrepancy(problem, features, operands)
     return _call(problem, operands, features, team)
@@ -218,6 +221,15 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
     upstream, (features, operands, gradients) = upstreams[0], _saved(ctx)
     if upstream is None:
         return [None] * len(features), *others
+    if operands.weights is not None and operands.weights.requires_grad:
+        *found, others[_ROW_WEIGHTS - 1] = reference_backward(
+            lambda *x: [
+                reference.discrepancy(ctx.problem, x[:-1], operands._replace(weights=x[-1]))
+            ],
+            [*features, operands.weights],
+            [upstream],
+        )
+        return found, *others
     if torch.is_grad_enabled():
         return list(_differentiable_backward(ctx.problem, features, operands, upstream)), *others
     if not gradients:  # the graph was traced on tensors that needed none
