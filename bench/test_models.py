@@ -62,7 +62,7 @@ def in_a_cuda_graph(step: Step) -> Step:
     return lambda: captured().replay()
 
 
-@pytest.mark.parametrize("launch", ["CUDA graph", "eager"] if machine.GPU_PLAN else ["eager"])
+@pytest.mark.parametrize("launch", ["CUDA graph", "op by op"] if machine.GPU_PLAN else ["op by op"])
 @pytest.mark.parametrize(
     "method",
     [

@@ -152,14 +152,17 @@ Sums sum_pairs(PairPass<T>& pass, Scratch& scratch, RoundingEstimate* rounding) 
 
   // Runs of rows meet as teams do in a round-robin tournament: the last stays put, and the others
   // move round a circle. Each meets one other in a round, and in the first round also itself.
+  // Ranks take turns at the rounds, and count the diagonal as one more, since it is as much work.
   const Index last = round_up(ceil_div(tiling.rows, tiling.panel), 2) - 1;
-  for (Index round = 0; round < last; ++round)
-    owners.each(
-        pass.plan.covers(round) ? (last + 1) / 2 : 0, [&, round, last](Index match, int thread) {
-          const Index a = (round + match) % last, b = match ? (round + last - match) % last : last;
-          if (round == 0) workers[thread].run(a, a), workers[thread].run(b, b);
-          workers[thread].run(a, b);
-        });
+  for (Index round = 0; round < last; ++round) {
+    const bool diagonal = round == 0 && pass.plan.covers(last), across = pass.plan.covers(round);
+    if (!diagonal && !across) continue;
+    owners.each((last + 1) / 2, [&, round, last, diagonal, across](Index match, int thread) {
+      const Index a = (round + match) % last, b = match ? (round + last - match) % last : last;
+      if (diagonal) workers[thread].run(a, a), workers[thread].run(b, b);
+      if (across) workers[thread].run(a, b);
+    });
+  }
 
   Sums sums{};
   for (const auto& worker : workers) sums.add(worker.sums);
