@@ -20,6 +20,7 @@ from ._ops import checks, inputs
 from ._ops.autograd.losses import discrepancy, tell_other_ranks
 from ._ops.problem import KernelChoice, Setting, cached, layer_kernel, pairs_of, setting
 from .backends import constants
+from .backends.interface import Kernel
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -181,7 +182,8 @@ def _jmmd_setting(estimator: str, widths: tuple[int, ...], kernel: Any, *keyword
     )
     kernels = [layer_kernel(*of_layer) for of_layer in of_layers]
     if assumes_probabilities:  # on anything else that bandwidth would give a gradient of 0
-        kernels[1] = kernels[1][0]._replace(expects_probabilities=True), None
+        # This sets expects_probabilities. torch.compile 2.5 cannot follow a tuple's _replace.
+        kernels[1] = Kernel(*kernels[1][0][:-1], True), None
     return setting(constants.BY_DOMAIN, pairs_of(estimator), kernels)
 
 

@@ -27,6 +27,7 @@ from ..backends.interface import (
 )
 from ..backends.median import median_blocks
 from ..backends.torch_compat import allows_reduced_products
+from .problem import terms_of
 
 # When a GPU sums by differences, each block reads the whole batch. Reading this many values takes
 # about as long as the two further launches that tiles need.
@@ -58,8 +59,7 @@ def evaluate(
         and problem.kernels
         and (algorithm == COVARIANCES or not is_radial(problem))
     ):
-        coral, mmd = problem._replace(kernels=()), problem._replace(coral_weight=0.0)
-        terms = [evaluate(backend, x, features, operands, with_gradient) for x in (coral, mmd)]
+        terms = [evaluate(backend, x, features, operands, with_gradient) for x in terms_of(problem)]
         return [x.add_(y) for x, y in zip(*terms, strict=True)]
 
     results = empty_results(features, with_gradient)

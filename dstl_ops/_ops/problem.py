@@ -69,6 +69,15 @@ def setting(
     return problem, tensors if any([x is not None for x in tensors]) else ()  # noqa: C419
 
 
+def terms_of(problem: Problem) -> tuple[Problem, Problem]:
+    """Its CORAL term and its MMD term, each as a problem of its own."""
+    weighting, pairs, kernels, mmd_weight, coral_weight = problem
+    return (
+        Problem(weighting, pairs, (), mmd_weight, coral_weight),
+        Problem(weighting, pairs, kernels, mmd_weight, 0.0),
+    )
+
+
 def pairs_of(estimator: str) -> int:
     pairs = constants.ALL_PAIRS, constants.DISTINCT_PAIRS, constants.RING_PAIRS
     return choice(

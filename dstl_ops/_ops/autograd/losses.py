@@ -21,7 +21,7 @@ from ...backends.torch_compat import (
 from ..inputs import PerRow, check_rows
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix
 from ..plan import empty_results, evaluate, is_radial
-from ..problem import Setting, geometric_scales
+from ..problem import Setting, geometric_scales, terms_of
 from .routing import (
     Gradients,
     Routes,
@@ -69,16 +69,16 @@ def _with_operands(
     problem, bandwidths = setting
     if problem.coral_weight and any([needs_derivative(x) for x in bandwidths if x is not None]):  # noqa: C419
         # A bandwidth gets its gradient through the features, and must get none from CORAL.
-        coral = _call(problem._replace(kernels=()), NO_OPERANDS, features, None)
-        mmd = problem._replace(coral_weight=0.0), bandwidths
-        return coral + _with_operands(mmd, features, per_row, team)
+        coral, mmd = terms_of(problem)
+        loss = _call(coral, NO_OPERANDS, features, None)
+        return loss + _with_operands((mmd, bandwidths), features, per_row, team)
     by_row = problem.weighting == constants.BY_ROW
     operands = (
         Operands(weights=weight_matrix(problem.pairs, *per_row)) if by_row else Operands(*per_row)
     )
     if bandwidths:
         features, values = attach_bandwidths(features, bandwidths)
-        operands = operands._replace(bandwidths=values)
+        operands = Operands(operands.labels, operands.probabilities, operands.weights, values)
     # The kernels give weights no gradient, and take a ring's pairs only from their differences.
     is_learned = operands.weights is not None and operands.weights.requires_grad
     is_learned = is_learned and not under_recording()  # the operator's backward then sees to it
