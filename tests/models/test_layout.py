@@ -1,6 +1,8 @@
 """The package's imports point one way, and its folders stay small."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -45,3 +47,13 @@ def test_no_import_cycle(depth):
 def test_at_most_ten_files_in_a_folder():
     for package in ROOT.rglob("__init__.py"):
         assert sum(path.is_file() for path in package.parent.iterdir()) <= 10, package.parent
+
+
+def test_the_training_loop_needs_no_library_for_files():
+    """bench/gpu.sh trains on machines that have none of these, and no network."""
+    absent = ["chardet", "loky", "lvm_read", "matio", "nptdms", "openpyxl", "pymatreader", "pyuff"]
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+        "import dstl_models.training.loop, dstl_models.simulators.wheelset"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
