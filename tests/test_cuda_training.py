@@ -10,6 +10,9 @@ import dstl_ops
 
 @pytest.fixture
 def train(shared, tmp_path):
+    for reader in ("chardet", "pymatreader"):
+        pytest.importorskip(reader, reason="needs the extra [models], to read the recordings")
+
     def train(**options):
         manifest = shared / "data" / "cwru" / "manifest.csv"
         task = {"source": "3", "target": "0", "method": "lmmd", "baseline": False}
