@@ -4,12 +4,10 @@ x ← x · σ(w_x ⋆ [mean of x over its channels; max of x over its channels])
 c′ = σ(f) · c + σ(i) · tanh(g)        h′ = σ(o) · tanh(c′)
 """
 
-import torch
 from torch import Tensor
 
 from ._ops.autograd.gate import step
 from ._ops.checks import is_floats, not_floats, not_on_one_device
-from .backends.interface import accumulation_dtype
 
 
 def sa_convlstm_step(
@@ -42,11 +40,4 @@ def sa_convlstm_step(
         raise ValueError(f"attention_weight must be [4, 2, K] with K odd, but got {list(taps)}")
     if not gates.device == cell.device == weight.device:
         raise not_on_one_device(gates=gates, cell=cell, attention_weight=weight)
-
-    dtype = gates.dtype
-    if cell.dtype is not dtype:
-        dtype = torch.promote_types(dtype, cell.dtype)
-        gates, cell = gates.to(dtype), cell.to(dtype)
-    if weight.dtype is not accumulation_dtype(dtype):
-        weight = weight.to(accumulation_dtype(dtype))
     return step(gates, cell, weight)

@@ -7,13 +7,14 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <stdexcept>
 #include <tuple>
 #include <vector>
 
 #include "common/convlstm.h"
 #include "common/gate.h"
-#include "common/problem.h"
+#include "common/kernels.h"
 
 namespace dstl {
 
@@ -56,6 +57,33 @@ inline Batch to_batch(const BatchTuple& tuple) {
   return batch;
 }
 
+inline FamilyTraits traits_of(int family) {
+  FamilyTraits traits;
+  with_family(family, [&](auto known) {
+    if (known.kCode != family) throw std::invalid_argument("with_family lacks this kernel family");
+    traits = known.kTraits;
+  });
+  return traits;
+}
+
+// Appends a kernel. Whatever does not depend on the data is worked out here, since on a GPU a single
+// thread would do it while the others wait.
+inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
+  const auto& [family, scales, weights, bandwidth, live, power, offset, expects_probabilities] = tuple;
+  Problem& problem = args.problem;
+  const int first = problem.components, count = int(scales.size());
+  if (problem.kernels == MAX_LAYERS || count < 1 || first + count > MAX_COMPONENTS)
+    throw std::length_error("too many layers, or too few or too many bandwidths");
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  const auto [least, most] = std::minmax_element(scales.begin(), scales.end());
+  problem.kernel[problem.kernels++] = {family, traits_of(family), bandwidth, live, power, offset,
+      expects_probabilities, first, count, total, *least, *most};
+  for (int u = 0; u < count; ++u)
+    args.component[problem.components++] = {1 / scales[u], weights.at(u) / total};
+  std::sort(args.component + first, args.component + first + count,
+            [](const Component& a, const Component& b) { return a.rate < b.rate; });
+}
+
 inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple& plan_tuple,
                              const BatchTuple& batch_tuple) {
   const auto& [weighting, pairs, kernels, mmd_weight, coral_weight] = problem_tuple;
@@ -63,19 +91,8 @@ inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple&
   LossArgs args;
   args.plan = {algorithm, precision, static_cast<int*>(pointer(cancelled)), is_retry, rank, ranks};
   args.batch = to_batch(batch_tuple);
-  Problem& problem = args.problem = {weighting, pairs, mmd_weight, coral_weight, 0, 0, {}};
-  for (const auto& [family, scales, weights, bandwidth, live, power, offset,
-                    expects_probabilities] : kernels) {
-    const int first = problem.components, count = int(scales.size());
-    if (problem.kernels == MAX_LAYERS || first + count > MAX_COMPONENTS)
-      throw std::length_error("too many layers or bandwidths");
-    problem.kernel[problem.kernels++] = {
-        family, bandwidth, live, power, offset, expects_probabilities, first, count};
-    for (int u = 0; u < count; ++u)
-      args.component[problem.components++] = {scales[u], weights.at(u)};
-    std::sort(args.component + first, args.component + first + count,
-              [](const Component& a, const Component& b) { return a.scale > b.scale; });
-  }
+  args.problem = {weighting, pairs, mmd_weight, coral_weight, 0, 0, {}};
+  for (const KernelTuple& kernel : kernels) add_kernel(kernel, args);
   return args;
 }
 

@@ -39,13 +39,14 @@ template <class T>
 struct LayerConstants {
   int family;
   KernelShape<T> shape;
-  bool is_radial;
+  bool is_radial, is_smooth;
   int first, count;  // its span of KernelConstants::component, widest first
   T scale;           // a power of two, so that scaling rounds nothing
   T narrowest;       // the least bandwidth, as a distance between rows of z
+  T reach;  // the distance past which K is 0
   T mean_distance;   // between two different rows
   T gradient_unit;
-  double inverse_bandwidth;  // for rows of z
+  double bandwidth, inverse_bandwidth;  // for rows of z
   double scatter;            // Σ‖z‖²
   double gap;                // Moments::gap between rows of z
   bool live;
@@ -76,6 +77,25 @@ struct Sums {
   }
 };
 
+// Σ‖x − centre‖² over all rows of a layer. CORAL alone centres each domain on its own mean, which
+// closes the gap, and a kernel that is not radial centres nothing.
+DSTL_SHARED double total_scatter(const Problem& problem, const Batch& batch, int l,
+                                 const Moments& moments) {
+  const double rows = batch.total_rows(), gap = problem.kernels > 0 ? moments.gap : 0;
+  return moments.scatter[kSource] + moments.scatter[kTarget] +
+         gap * (batch.rows[kSource] / rows * batch.rows[kTarget]) +
+         (problem.is_radial(l) ? 0 : rows * moments.mean_square);
+}
+
+// The power of two that brings rows of this total scatter to a norm near 1.
+template <class T>
+DSTL_SHARED T scale_for(const Batch& batch, double scatter) {
+  int exponent = 0;
+  if (std::isfinite(scatter)) std::frexp(scatter / batch.total_rows(), &exponent);
+  const int limit = sizeof(T) == 4 ? 120 : 500;
+  return std::ldexp(T(1), greater(-limit, lesser(-exponent / 2, limit)));
+}
+
 namespace detail {
 
 // Each squaring doubles the relative error, so a fresh exponential follows this many.
@@ -88,42 +108,31 @@ DSTL_SHARED T saturate(double value) {
   return T(greater(-limit, lesser(value, limit)));
 }
 
-// The power of two that brings rows of this mean squared norm to a norm near 1.
+// Fills in a layer's kernel. `slope_factor` converts a slope
+// per bandwidth into the layer's gradient unit.
 template <class T>
-DSTL_SHARED T scale_for(double mean_square) {
-  int exponent = 0;
-  if (std::isfinite(mean_square)) std::frexp(mean_square, &exponent);
-  const int limit = sizeof(T) == 4 ? 120 : 500;
-  return T(std::ldexp(1.0, greater(-limit, lesser(-exponent / 2, limit))));
-}
-
-DSTL_SHARED double total_weight(const Kernel& kernel, const Component* components) {
-  double total = 0;
-  for (int u = 0; u < kernel.count; ++u) total += components[kernel.first + u].weight;
-  return total;
-}
-
-// Fills in a layer's components. `inverse` is 1 / bandwidth for
-// rows of z, and `slope_factor` converts a slope per bandwidth into the layer's gradient unit.
-template <class T>
-DSTL_SHARED void build_components(const Kernel& kernel, const Component* components, double inverse,
+DSTL_SHARED void build_components(const Kernel& kernel, const Component* components,
                                   double slope_factor, LayerConstants<T>& layer,
                                   ComponentConstants<T>* built) {
-  const double total = total_weight(kernel, components);
+  const double bandwidth = layer.bandwidth, inverse = layer.inverse_bandwidth;
   int squarings = 0;
+  DSTL_NO_UNROLL
   for (int u = kernel.first; u < kernel.first + kernel.count; ++u) {
-    const double scale = components[u].scale, weight = components[u].weight / total;
-    const bool is_halved = u > kernel.first && components[u - 1].scale == 2 * scale;
+    const auto [rate, weight] = components[u];
+    const bool is_halved = u > kernel.first && 2 * components[u - 1].rate == rate;
     squarings = is_halved && squarings < kMaxSquarings ? squarings + 1 : 0;
-    built[u] = {saturate<T>(inverse / scale), T(weight), T(weight / scale * slope_factor),
+    built[u] = {saturate<T>(inverse * rate), T(weight), T(weight * rate * slope_factor),
                 squarings > 0};
-    layer.narrowest = saturate<T>(scale / inverse);
   }
   layer.family = kernel.family;
   layer.first = kernel.first;
   layer.count = kernel.count;
   layer.shape = {T(kernel.power), T(kernel.offset)};
-  if (kernel.family >= ENERGY) layer.narrowest = saturate<T>(HUGE_VAL);  // they have no width
+  layer.is_smooth = kernel.traits.is_smooth;
+  const bool has_width = kernel.traits.has_width && inverse > 0;
+  layer.narrowest = saturate<T>(has_width ? kernel.least_scale * bandwidth : HUGE_VAL);
+  const bool fades_out = has_width && sizeof(T) == 4;
+  layer.reach = saturate<T>(fades_out ? kernel.traits.reach * kernel.most_scale * bandwidth : HUGE_VAL);
 }
 
 // A layer's kernel at one distance, summed in the order of the inner loop.
@@ -184,34 +193,32 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     const Moments& moments = of_layer[l];
     const Kernel& kernel = problem.kernel[l];
     LayerConstants<T>& layer = constants.layer[l];
-    layer.is_radial = !constants.has_mmd || kernel.is_radial();
-    // CORAL alone centres each domain on its own mean, which closes the gap.
-    const double gap = constants.has_mmd ? moments.gap : 0;
-    const double scatter = moments.scatter[kSource] + moments.scatter[kTarget] +
-                           gap * batch.rows[kSource] * batch.rows[kTarget] / rows +
-                           (layer.is_radial ? 0 : rows * moments.mean_square);
-    layer.scale = detail::scale_for<T>(scatter / rows);
+    layer.is_radial = problem.is_radial(l);
+    const double scatter = total_scatter(problem, batch, l, moments);
+    layer.scale = scale_for<T>(batch, scatter);
     const double square = double(layer.scale) * layer.scale;
     layer.scatter = scatter * square;
-    layer.gap = gap * square;
+    layer.gap = constants.has_mmd ? moments.gap * square : 0;
+    const double mean_distance = 2 * layer.scatter / (rows - 1);
     layer.mean_distance =
-        T(layer.is_radial ? 2 * layer.scatter / (rows - 1) : -2 * moments.mean_square * square);
+        T(layer.is_radial ? mean_distance : -2 * moments.mean_square * square);
     layer.live = kernel.live && scatter > 0;
 
     const double given =
         kernel.bandwidth == TENSOR_BANDWIDTH ? batch.bandwidths[l] : kernel.bandwidth;
     constants.gives_nan |= !std::isfinite(scatter) || !std::isfinite(given) || given < 0;
-    const double bandwidth = given > 0 ? given * square : 2 * layer.scatter / (rows - 1);
+    layer.bandwidth = given > 0 ? given * square : mean_distance;
     // When all rows are equal, K is constant.
-    layer.inverse_bandwidth = scatter > 0 ? detail::saturate<double>(1 / bandwidth) : 0;
+    layer.inverse_bandwidth = scatter > 0 ? detail::saturate<double>(1 / layer.bandwidth) : 0;
     if (!constants.has_mmd) continue;
-    constants.mmd_unit *= detail::total_weight(kernel, components);
+    constants.mmd_unit *= kernel.total_weight;
     // −√D has no bandwidth. It is taken as √b · −√(D / b), which keeps it in range.
-    if (kernel.family == ENERGY) constants.mmd_unit *= std::sqrt(bandwidth / square);
+    if (kernel.family == ENERGY) constants.mmd_unit *= std::sqrt(layer.bandwidth / square);
     // A product with the energy kernel is not positive definite, nor need a polynomial be.
     is_a_norm &= kernel.family == ENERGY ? batch.layers == 1 : kernel.offset >= 0;
   }
   constants.mmd_floor = is_a_norm ? 0 : -HUGE_VAL;
+  constants.coral_unit = 0;
 
   DSTL_NO_UNROLL
   for (int l = 0; l < batch.layers; ++l) {
@@ -219,15 +226,18 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     const double scale = layer.scale, square = scale * scale, width = batch.layer[l].width;
     const double inverse = constants.has_mmd ? layer.inverse_bandwidth : 0;
     // The two terms share one matrix of slopes, so they share a unit: the larger of theirs.
-    const double coral_factor = problem.coral_weight / (4 * width * width);
-    const double coral_gradient = constants.has_coral ? -4 * coral_factor / square / scale : 0;
+    double coral_gradient = 0;
+    if (constants.has_coral) {
+      const double factor = problem.coral_weight / (4 * width * width);
+      coral_gradient = -4 * factor / square / scale;
+      constants.coral_unit = factor / square / square;
+    }
     const double mmd_gradient = detail::saturate<double>(-4 * constants.mmd_unit * scale * inverse);
     const double unit = greater(magnitude(mmd_gradient), magnitude(coral_gradient));
     layer.gradient_unit = detail::saturate<T>(unit);
-    constants.coral_unit = constants.has_coral ? coral_factor / square / square : 0;
-    constants.coral_slope = T(unit > 0 ? coral_gradient / unit : 0);
+    constants.coral_slope = T(coral_gradient != 0 ? coral_gradient / unit : 0);
     if (constants.has_mmd)
-      detail::build_components(problem.kernel[l], components, inverse,
+      detail::build_components(problem.kernel[l], components,
                                unit > 0 ? mmd_gradient / unit : 0, layer, constants.component);
   }
   constants.shift = detail::choose_shift(problem, constants);

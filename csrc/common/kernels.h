@@ -2,7 +2,7 @@
 //
 // A family gives f and −f′ at u = distance · rate. Those two come apart so that constant factors
 // can go into the scalar. `Math` supplies exp2, log2 and rsqrt for V, which is one number on a GPU
-// and a vector of them on a CPU. To add a family, define its struct and name it in with_family.
+// and a vector of them on a CPU. To add a family, define its struct with its traits, and name it in with_family.
 #pragma once
 
 #include <cfloat>
@@ -18,6 +18,7 @@ struct ValueAndSlope {
 };
 
 constexpr double kLog2E = 1.4426950408889634;
+constexpr double kMostExponent = 88;  // exp(−88) is below float32's least normal number
 
 template <class T>
 struct KernelShape {
@@ -26,6 +27,9 @@ struct KernelShape {
 
 // exp(−u)
 struct Gaussian {
+  static constexpr int kCode = GAUSSIAN;
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true, /*reach=*/kMostExponent};
+
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T>) {
     const V value = Math::exp2(distance * (rate * T(-kLog2E)));
@@ -35,6 +39,9 @@ struct Gaussian {
 
 // −√u. Rows that coincide get the slope 0 in place of an infinite one.
 struct Energy {
+  static constexpr int kCode = ENERGY;
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/false, /*is_smooth=*/false, /*reach=*/HUGE_VAL};
+
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T>) {
     constexpr T kLeast = sizeof(T) == 4 ? FLT_MIN : DBL_MIN, kMost = 1 / kLeast;
@@ -46,6 +53,9 @@ struct Energy {
 
 // exp(−√u)
 struct Laplace {
+  static constexpr int kCode = LAPLACE;
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/false, /*reach=*/kMostExponent * kMostExponent};
+
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {
     const auto exponent = Energy::at<Math>(distance, rate, shape);
@@ -56,6 +66,9 @@ struct Laplace {
 
 // (1 + u / power)^−power
 struct RationalQuadratic {
+  static constexpr int kCode = RATIONAL_QUADRATIC;
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true, /*reach=*/HUGE_VAL};
+
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {
     constexpr T kMost = sizeof(T) == 4 ? 1e37 : 1e307;
@@ -72,6 +85,9 @@ struct RationalQuadratic {
 // (x · y / bandwidth + offset)^power. This one is not radial. Its rows are not centred, and their
 // norms are left out of the "distance", which is thus −2 x · y.
 struct Polynomial {
+  static constexpr int kCode = POLYNOMIAL;
+  static constexpr FamilyTraits kTraits{/*is_radial=*/false, /*has_width=*/false, /*is_smooth=*/true, /*reach=*/HUGE_VAL};
+
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {
     const V base = distance * (rate * T(-0.5)) + shape.offset;
@@ -82,7 +98,8 @@ struct Polynomial {
   }
 };
 
-// Calls visit(the family's struct), so that the loop inside is compiled for each family.
+// Calls visit(the family's struct), so that the loop inside is compiled for each family. The
+// bindings refuse a code that is not named here.
 template <class Visit>
 DSTL_SHARED void with_family(int family, Visit visit) {
   if (family == GAUSSIAN) return visit(Gaussian{});

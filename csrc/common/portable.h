@@ -40,12 +40,17 @@ DSTL_SHARED constexpr V magnitude(V a) {
 }
 
 // A few values that are loaded together and worked on in step, which hides their latencies.
+// They are aligned for the widest load that divides them.
 template <class V, int N>
-struct alignas(sizeof(V) * N < 16 ? sizeof(V) * N : greater<int>(16, alignof(V))) Pack {
+struct alignas(greater<int>(alignof(V), lesser<int>(16, sizeof(V) * N & -(sizeof(V) * N)))) Pack {
   V item[N];
   DSTL_SHARED V& operator[](int i) { return item[i]; }
   DSTL_SHARED const V& operator[](int i) const { return item[i]; }
 
+  DSTL_SHARED void operator+=(const Pack& other) {
+    DSTL_UNROLL
+    for (int i = 0; i < N; ++i) item[i] += other[i];
+  }
   DSTL_SHARED Pack operator*(const Pack& other) const {
     Pack product;
     DSTL_UNROLL

@@ -16,21 +16,30 @@ enum class DType {
   kBFloat16 = BFLOAT16,
 };
 
-// One term of a kernel: weight · f(distance / (scale · bandwidth)).
+// One term of a kernel: weight · f(rate · distance / bandwidth). A kernel's weights sum to 1.
 struct Component {
-  double scale, weight;
+  double rate, weight;
+};
+
+// What the passes must know about a family's function f. kernels.h has each family's.
+struct FamilyTraits {
+  bool is_radial;  // whether it is a function of the distance
+  bool has_width;  // whether it fades with distance, so that a small bandwidth magnifies errors
+  bool is_smooth;  // whether its slope stays finite at distance 0
+  double reach;    // the u past which f(u) is 0 in float32
 };
 
 // One layer's kernel.
 struct Kernel {
   int family;
+  FamilyTraits traits;
   double bandwidth;
   bool live;
   double power, offset;
   bool expects_probabilities;
   int first, count;  // its span of the problem's components, widest first
-
-  DSTL_SHARED bool is_radial() const { return family != POLYNOMIAL; }
+  double total_weight;  // by which their weights were divided
+  double least_scale, most_scale;  // of the bandwidth, among them
 };
 
 // mmd_weight · MMD + coral_weight · CORAL. Without kernels there is no MMD term.
@@ -39,6 +48,8 @@ struct Problem {
   double mmd_weight, coral_weight;
   int kernels, components;
   Kernel kernel[MAX_LAYERS];
+
+  DSTL_SHARED bool is_radial(int l) const { return l >= kernels || kernel[l].traits.is_radial; }
 };
 
 struct Plan {

@@ -1,6 +1,6 @@
 // From a plan to the algorithm that it names, in the format that its precision and the GPU allow.
 #include "cuda/covariance/tiled.cuh"
-#include "cuda/pairs/differences.cuh"
+#include "cuda/pairs/differences/small.cuh"
 #include "cuda/pairs/pass.cuh"
 #include "cuda/pairs/tile_sum.cuh"
 #include "cuda/permutations/columns.cuh"
@@ -15,12 +15,20 @@ void with_full_format(const Plan& plan, bool on_tensor_cores, Visit visit) {
   on_tensor_cores ? visit(Split{}) : visit(Fma<float>{});
 }
 
+// Calls visit(the edge of the tiles, as a constant). Only tensor cores have the registers for large ones.
+template <class F, class Visit>
+void with_tile_edge(const Batch& batch, const Stream& stream, Visit visit) {
+  if constexpr (F::kUsesTensorCores)
+    if (suits_large_tiles(batch, stream)) return visit(std::integral_constant<int, kLargeTile>{});
+  visit(std::integral_constant<int, kSmallTile>{});
+}
+
 }  // namespace
 
 Device::Device(int index) : index(index) {
   cudaFuncAttributes attributes;
   check(cudaSetDevice(index));
-  check(cudaFuncGetAttributes(&attributes, find_moments<float>));
+  check(cudaFuncGetAttributes(&attributes, survey_batch<float>));
   // The code's own target counts, since a later GPU may be running code that was built for sm_75.
   has_tensor_cores = attributes.ptxVersion >= 80;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
@@ -36,25 +44,27 @@ void Device::reserve_shared_memory(const void* kernel, int bytes) const {
 }
 
 void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_cores,
-                 const Allocate& allocate, std::uintptr_t stream) {
+                 const Allocate& allocate, std::uintptr_t handle) {
+  const Stream stream(device, handle);
   const Plan& plan = args.plan;
+  if (plan.algorithm == TILES && args.problem.kernels > 0 && args.problem.coral_weight != 0)
+    throw std::invalid_argument("CUDA's tiles take an MMD or CORAL, but not both");
   if (on_tensor_cores && plan.algorithm == TILES && plan.precision == HALF_PRODUCTS)
-    return run_pass<TileSum<Half>>(device, args, allocate, stream, args.problem);
+    return run_pass<TileSum<Half, kLargeTile>>(args, allocate, stream);
   with_full_format(plan, on_tensor_cores, [&](auto format) {
     using F = decltype(format);
-    if (plan.algorithm == DIFFERENCES)
-      run_pass<RowSum<typename F::Scalar>>(device, args, allocate, stream);
-    else if (plan.algorithm == COVARIANCES)
-      run_pass<CovarianceSum<F>>(device, args, allocate, stream);
-    else
-      run_pass<TileSum<F>>(device, args, allocate, stream, args.problem);
+    if (plan.algorithm == DIFFERENCES) return run_pass<RowSum<typename F::Scalar>>(args, allocate, stream);
+    if (plan.algorithm == COVARIANCES) return run_pass<CovarianceSum<F>>(args, allocate, stream);
+    with_tile_edge<F>(args.batch, stream, [&](auto edge) { run_pass<TileSum<F, edge.value>>(args, allocate, stream); });
   });
 }
 
 void sum_columns(const Device& device, const LossArgs& args, const ColumnArgs& columns,
-                 bool on_tensor_cores, const Allocate& allocate, std::uintptr_t stream) {
+                 bool on_tensor_cores, const Allocate& allocate, std::uintptr_t handle) {
+  const Stream stream(device, handle);
   with_full_format(args.plan, on_tensor_cores, [&](auto format) {
-    run_pass<ColumnSum<decltype(format)>>(device, args, allocate, stream, columns);
+    using F = decltype(format);
+    run_pass<ColumnSum<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream, columns);
   });
 }
 

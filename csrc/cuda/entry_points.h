@@ -36,6 +36,18 @@ struct Device {
 void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_cores,
                  const Allocate& allocate, std::uintptr_t stream);
 
+// Gradients that `discrepancy` has written, and a number of their dtype.
+struct ScaleArgs {
+  void* gradient[2 * MAX_LAYERS];
+  Index size[2 * MAX_LAYERS];
+  int count;
+  const void* factor;
+  bool is_float64;
+};
+
+// Queues their multiplication in place.
+void scale_gradients(const Device& device, const ScaleArgs& args, std::uintptr_t stream);
+
 // See Backend.sum_columns in dstl_ops/backends/interface.py.
 struct ColumnArgs {
   const bool* members;  // [row][column]

@@ -30,6 +30,18 @@ PYBIND11_MODULE(_cuda, module) {
              cuda::discrepancy(device, to_loss_args(problem, plan, batch), on_tensor_cores,
                                with_gil(allocate), stream);
            })
+      .def("scale_gradients",
+           [](const cuda::Device& device, const std::vector<std::pair<Address, Index>>& gradients,
+              Address factor, bool is_float64, Address stream) {
+             if (gradients.empty() || gradients.size() > 2 * MAX_LAYERS) throw std::length_error("too few or too many gradients");
+             const py::gil_scoped_release release;
+             cuda::ScaleArgs args{{}, {}, 0, pointer(factor), is_float64};
+             for (const auto& [address, size] : gradients) {
+               args.gradient[args.count] = pointer(address);
+               args.size[args.count++] = size;
+             }
+             cuda::scale_gradients(device, args, stream);
+           })
       .def("sum_columns",
            [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,
               const BatchTuple& batch, Address members, Index count, bool on_tensor_cores,

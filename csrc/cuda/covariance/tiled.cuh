@@ -4,108 +4,127 @@
 // and mirrors them, and a third takes the gradient, a · M.
 #pragma once
 
-#include "cuda/pairs/prepare/pack.cuh"
+#include "cuda/pairs/gradient/panel.cuh"
 
 namespace dstl::cuda {
 
 constexpr int kCovarianceRun = 256;  // rows that are summed before float64 takes over
-constexpr int kCovarianceTile = 64;  // one patch for each warp, which leaves registers for that
 
+// A small tile leaves registers for that.
 template <class F>
-using CovarianceProduct = TileProduct<F, kCovarianceTile, true>;
-template <class F>
-using CovarianceGradientProduct = TileProduct<F, kTileEdge<F>>;
+using CovarianceProduct = TileProduct<F, kSmallTile>;
 
 template <class F>
 struct Covariances {
+  using T = typename F::Scalar;
+
   Matrix<F> rows;  // a, the residuals about each domain's mean
+  const Groups<T>* of_rows;
   int tiles, splits;
   double* partials;      // [split][row][column], padded to whole tiles
-  Matrix<F> difference;  // M, times difference_scale
+  Matrix<F> difference;  // M, scaled as an operand
 
   DSTL_DEVICE double& at(Index split, Index row, Index column) const {
-    const Index padded = Index(tiles) * kCovarianceTile;
+    const Index padded = Index(tiles) * kSmallTile;
     return partials[(split * padded + row) * padded + column];
   }
 };
 
 // No entry of M exceeds the larger trace, and so the root of coral_magnitude: see initial_sums.
-template <class T>
-DSTL_DEVICE T difference_scale(const Call<T>& call) {
-  return operand_scale<T>(std::sqrt(call.sums->coral_magnitude));
+template <class F, class T>
+DSTL_DEVICE OperandScale<T> difference_scale(const Call<T>& call) {
+  return operand_scale<F>(T(std::sqrt(greater(call.sums->coral_magnitude, 1e-20))));
 }
 
+// The grid's axes are the tiles and the splits of the rows.
 template <class F, class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
-    sum_covariances(const __grid_constant__ Call<T> call,
-                    const __grid_constant__ Covariances<F> m) {
+__global__ void __launch_bounds__(kThreads, 2)
+    sum_covariances(const __grid_constant__ Call<T> call, const __grid_constant__ Covariances<F> m) {
   using Product = CovarianceProduct<F>;
-  const int row = blockIdx.x / m.tiles * kCovarianceTile;
-  const int column = blockIdx.x % m.tiles * kCovarianceTile;
+  const int row = blockIdx.x / m.tiles * kSmallTile, column = blockIdx.x % m.tiles * kSmallTile;
   if (call.is_idle() || column < row) return;
-  auto& stages = ptx::shared_memory<typename Product::Stages>();
-  const double unit = call.groups[0].operand_unit;
-  Patch<double> total{};
+  auto& stages = ptx::shared_memory<typename Product::template Stages<true>>();
+  const int source_rows = int(call.batch.rows[kSource]), source_runs = int(ceil_div(source_rows, kCovarianceRun));
+  const int runs = source_runs + int(ceil_div(call.batch.rows[kTarget], kCovarianceRun));
+  const double unit = m.of_rows->operand_unit;
+  Fragment<double> total[Product::kFragments] = {};
   DSTL_NO_UNROLL
-  for (int domain = kSource; domain <= kTarget; ++domain) {
-    const double weight = covariance_weight(call.batch, Domain(domain)) * unit * unit;
-    const int rows = int(call.batch.rows[domain]);
-    for (int i = blockIdx.y * kCovarianceRun; i < rows; i += m.splits * kCovarianceRun) {
-      Matrix<F> run = m.rows.from(domain * int(call.batch.rows[kSource]) + i, 0);
-      run.rows = lesser(int(kCovarianceRun), rows - i);
-      Patch<T> part[1] = {};
-      Product::add(part, stages, run.from(0, row), run.from(0, column), run.rows);
-      each_entry(total, [&](int e, int, int) { total[e] += weight * part[0][e]; });
-    }
+  for (int number = blockIdx.y; number < runs; number += m.splits) {
+    const Domain domain = number < source_runs ? kSource : kTarget;
+    const int first = (number - domain * source_runs) * kCovarianceRun;
+    Matrix<F> run = m.rows.from(domain * source_rows + first, 0);
+    run.rows = lesser(int(kCovarianceRun), int(call.batch.rows[domain]) - first);
+    Fragment<T> part[Product::kFragments] = {};
+    Product::add(part, stages, run.from(0, row), run.from(0, column), run.rows);
+    const double weight = covariance_weight(call.batch, domain) * unit * unit;
+    DSTL_UNROLL
+    for (int f = 0; f < Product::kFragments; ++f)
+      each_entry([&](int e, int, int) { total[f][e] += weight * part[f][e]; });
   }
-  each_entry(total, [&](int e, int r, int c) {
-    m.at(blockIdx.y, row + Product::row(0) + r, column + Product::column(0) + c) = total[e];
-  });
+  DSTL_UNROLL
+  for (int f = 0; f < Product::kFragments; ++f)
+    PlainTile<double>{&m.at(blockIdx.y, row, column), m.tiles * kSmallTile}.store(Product::row(f), Product::column(f), total[f]);
 }
+
+// A team of threads owns an entry, and each adds up about this many of its splits.
+constexpr int kOwnSplits = 8;
 
 template <class F, class T>
 __global__ void __launch_bounds__(kThreads)
     add_partials(const __grid_constant__ Call<T> call, const __grid_constant__ Covariances<F> m) {
   if (call.is_idle()) return;
+  const Team team = Team::covering(m.splits / kOwnSplits, kWarp);
   const Index width = m.difference.columns;
-  const T scale = difference_scale(call);
-  Sums sums{};
-  for (Index at = Index(blockIdx.x) * kThreads + threadIdx.x; at < width * width;
-       at += Index(gridDim.x) * kThreads) {
+  const T scale = difference_scale<F>(call).scale;
+  SumsPack sums{};
+  // The entries come in whole blocks, since the width is in whole steps.
+  for (Index at = Index(blockIdx.x) * team.teams() + team.index(); at < width * width; at += Index(gridDim.x) * team.teams()) {
     const int row = int(at / width), column = int(at % width);
-    if (column < row) continue;
-    double entry = 0;
-    for (int split = 0; split < m.splits; ++split) entry += m.at(split, row, column);
-    F::store(m.difference, row, column, T(entry * scale));
-    F::store(m.difference, column, row, T(entry * scale));
-    sums.coral += entry * entry * (column == row ? 1 : 2);
+    Pack<double, 1> entry{};
+    each_loaded<kOwnSplits>(team.rank(), column < row ? 0 : m.splits, team.size,
+        [&](int split) { return m.at(split, row, column); }, [&](int, double part) { entry[0] += part; });
+    team.reduce(entry);
+    if (column < row || team.rank() != 0) continue;
+    F::store(m.difference, row, column, T(entry[0] * scale));
+    F::store(m.difference, column, row, T(entry[0] * scale));
+    sums[1] += entry[0] * entry[0] * (column == row ? 1 : 2);
   }
-  finish_loss(call, sums, blockIdx.x, gridDim.x);
+  finish_loss(call, sums, gridDim.x);
 }
 
-template <class F, class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
-    covariance_gradient(const __grid_constant__ Call<T> call,
-                        const __grid_constant__ Covariances<F> m) {
-  using Product = CovarianceGradientProduct<F>;
-  if (call.is_idle()) return;
-  const int row = blockIdx.x * kTileEdge<F>, feature = blockIdx.y * kTileEdge<F>;
-  Patch<T> product[Product::kPatches] = {};
-  Product::add(product, ptx::shared_memory<typename Product::Stages>(), m.rows.from(row, 0),
-               m.difference.from(feature, 0), m.rows.columns);
+template <class F>
+union CovarianceGradientMemory {
+  typename CovarianceProduct<F>::template Stages<false> stages;
+  ParkedTile<typename F::Scalar, kSmallTile> parked;
+};
 
-  const T operand_units = call.groups[0].operand_unit / difference_scale(call);
-  const T factor[2] = {covariance_factor(call.batch, *call.constants, kSource) * operand_units,
-                       covariance_factor(call.batch, *call.constants, kTarget) * operand_units};
+template <class F, class T>
+__global__ void __launch_bounds__(kThreads, CovarianceProduct<F>::kResidentBlocks)
+    covariance_gradient(const __grid_constant__ Call<T> call, const __grid_constant__ Covariances<F> m) {
+  using Product = CovarianceProduct<F>;
+  using Quads = TileQuads<kSmallTile>;
+  if (call.is_idle()) return;
+  auto& memory = ptx::shared_memory<CovarianceGradientMemory<F>>();
+  // Neighbouring blocks share their rows, which then come from the cache.
+  const int row = blockIdx.x / m.tiles * kSmallTile, feature = blockIdx.x % m.tiles * kSmallTile;
+  Fragment<T> products[Product::kFragments] = {};
+  Product::add(products, memory.stages, m.rows.from(row, 0), m.difference.from(feature, 0), m.rows.columns);
+  Product::park(products, memory.parked.view());
+  __syncthreads();
+
+  const T operand_units = m.of_rows->operand_unit * difference_scale<F>(call).unit;
+  const T factors[] = {covariance_factor(call.batch, *call.constants, kSource) * operand_units, covariance_factor(call.batch, *call.constants, kTarget) * operand_units};
   const T unit = call.constants->layer[0].gradient_unit;
+  const int k = feature + Quads::column();
   DSTL_UNROLL
-  for (int p = 0; p < Product::kPatches; ++p)
-    each_entry(product[p], [&](int e, int r, int c) {
-      const int i = row + Product::row(p) + r, k = feature + Product::column(p) + c;
-      if (i >= call.batch.total_rows() || k >= call.batch.layer[0].width) return;
-      const T own = call.batch.domain_of(i) == kSource ? factor[kSource] : factor[kTarget];
-      call.gradient(0, i, k, [&](auto& out) { out = product[p][e] * own * unit; });
-    });
+  for (int q = 0; q < Quads::kPerThread; ++q) {
+    const int i = row + Quads::row(q);
+    if (i >= call.batch.total_rows() || k >= call.batch.layer[0].width) return;
+    const T factor = call.batch.domain_of(i) == kSource ? factors[kSource] : factors[kTarget];
+    Quad<T> gradient = memory.parked.view().quad(Quads::row(q), Quads::column());
+    for (T& entry : gradient.item) entry = entry * factor * unit;
+    store_gradient(call, 0, i, k, gradient, false);
+  }
 }
 
 template <class F>
@@ -113,30 +132,29 @@ class CovarianceSum {
  public:
   using T = typename F::Scalar;
 
-  CovarianceSum(Call<T>& call, const Stream& stream, Arena& arena)
-      : packed_(call, false, false, arena), m_{} {
+  CovarianceSum(Call<T>& call, const Survey& survey, const Stream& stream, Arena& arena)
+      : packed_(call, survey.problem, 1, false, arena), m_{} {
     const Batch& batch = call.batch;
     m_.rows = packed_.layer[0].residuals;
-    const Index width = m_.rows.columns, padded = round_up(width, kCovarianceTile);
-    m_.tiles = int(padded / kCovarianceTile);
-    const Index runs = ceil_div(greater(batch.rows[kSource], batch.rows[kTarget]), kCovarianceRun);
-    m_.splits = int(lesser(runs, ceil_div(4 * stream.multiprocessors, m_.tiles * (m_.tiles + 1))));
+    m_.of_rows = packed_.layer[0].groups;
+    const Index width = m_.rows.columns, padded = round_up(width, kSmallTile);
+    m_.tiles = int(padded / kSmallTile);
+    const Index runs = ceil_div(batch.rows[kSource], kCovarianceRun) + ceil_div(batch.rows[kTarget], kCovarianceRun);
+    m_.splits = int(lesser(runs, greater<Index>(1, 4 * stream.multiprocessors / (m_.tiles * (m_.tiles + 1)))));
     m_.partials = arena.take<double>(m_.splits * padded * padded);
     m_.difference = Matrix<F>::take(arena, width, width);
-    adding_blocks_ = stream.resident_blocks(ceil_div(width * width, kThreads));
-    call.sums_of_block = arena.take<double>(adding_blocks_ * kSums);
+    const Index adders = width * width * Team::covering(m_.splits / kOwnSplits, kWarp).size;
+    adding_blocks_ = stream.resident_blocks(adders / kThreads);
+    call.sums_of_block = arena.take<SumsPack>(adding_blocks_);
   }
 
-  void launch(const Call<T>& call, const Stream& stream) const {
-    packed_.launch(call, stream);
-    stream.launch_with<typename CovarianceProduct<F>::Stages>(
+  void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
+    packed_.launch(call, survey, stream);
+    stream.launch_with<typename CovarianceProduct<F>::template Stages<true>>(
         sum_covariances<F, T>, dim3(m_.tiles * m_.tiles, m_.splits), call, m_);
     stream.launch(add_partials<F, T>, adding_blocks_, kThreads, call, m_);
     if (!call.batch.wants_gradient()) return;
-    const dim3 grid(unsigned(ceil_div(m_.rows.rows, kTileEdge<F>)),
-                    unsigned(ceil_div(m_.rows.columns, kTileEdge<F>)));
-    stream.launch_with<typename CovarianceGradientProduct<F>::Stages>(covariance_gradient<F, T>,
-                                                                      grid, call, m_);
+    stream.launch_with<CovarianceGradientMemory<F>>(covariance_gradient<F, T>, unsigned(ceil_div(m_.rows.rows, kSmallTile) * m_.tiles), call, m_);
   }
 
  private:

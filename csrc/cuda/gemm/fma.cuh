@@ -11,9 +11,9 @@ namespace dstl::cuda {
 template <class T>
 struct Fma {
   using Scalar = T;
-  using Coarse = Fma;       // the related format that is just enough for zeros and ones
-  using Fine = Fma;         // and the one that has all of Scalar's precision
-  using Pair = Pack<T, 2>;  // two neighbouring entries, as stored
+  using Coarse = Fma;  // the related format that is just enough for zeros and ones
+  using Fine = Fma;    // and the one that has all of Scalar's precision
+  using Pair = Pack<T, 2>;
 
   static constexpr int kBytes = sizeof(T);  // of an entry
   static constexpr bool kUsesTensorCores = false, kHasFullPrecision = true;
@@ -23,15 +23,11 @@ struct Fma {
   static DSTL_DEVICE T store(const Matrix<Fma>& matrix, int row, int column, T value) {
     return reinterpret_cast<T*>(matrix.row(row))[column] = value;
   }
-  static DSTL_DEVICE Pair pair_at(const Matrix<Fma>& matrix, int row, int column) {
-    return reinterpret_cast<const Pair*>(matrix.row(row))[column / 2];
+  static DSTL_DEVICE void store_quad(const Matrix<Fma>& matrix, int row, int column, Quad<T> quad) {
+    reinterpret_cast<Quad<T>*>(matrix.row(row))[column / 4] = quad;
   }
-  static DSTL_DEVICE Pair pair_of(bool first, bool second) { return {T(first), T(second)}; }
-
-  // The operand whose entries are read(row, even depth), which gives a Pair.
-  template <Side, class Read>
-  static DSTL_DEVICE Read gather(Read read) {
-    return read;
+  static DSTL_DEVICE Quad<T> load_quad(const Matrix<Fma>& matrix, int row, int column) {
+    return reinterpret_cast<const Quad<T>*>(matrix.row(row))[column / 4];
   }
 
   struct Operand {
@@ -50,26 +46,23 @@ struct Fma {
     const int pitch = corner.pitch / kBytes;
     return {reinterpret_cast<T*>(corner.data), IsTransposed ? 1 : pitch, IsTransposed ? pitch : 1};
   }
-
-  // A patch of results as two left operands, whose products must be multiplied by `unit`.
-  struct PatchOperand {
-    Operand step[2];
-    T unit[2];  // by row_slot
-  };
-  static DSTL_DEVICE PatchOperand as_operand(const Patch<T>& patch, PatchScratch<T>& scratch) {
-    scratch.fill(patch);
-    constexpr int kPitch = PatchScratch<T>::kPitch;
-    return {{{scratch.entry[0], kPitch, 1}, {scratch.entry[0] + kStep, kPitch, 1}}, {1, 1}};
+  // The operand at a corner in global memory. It is only for a product with another of its kind.
+  template <Side S>
+  static DSTL_DEVICE Operand load_global(const Matrix<Fma>& corner) {
+    return load<S, false>(corner);
+  }
+  // The right operand of zeros and ones that is_set(row, depth) describes.
+  template <class IsSet>
+  static DSTL_DEVICE auto indicator(IsSet is_set) {
+    return [=](int row, int depth) { return Pair{T(is_set(row, depth)), T(is_set(row, depth + 1))}; };
   }
 
-  // Adds left · rightᵀ to the fragment that begins at `sum`. A format that multiplies in pieces
-  // adds the small ones to a second fragment, which may be the same.
+  // Adds left · rightᵀ to `sum`.
   template <class Left, class Right>
-  static DSTL_DEVICE void accumulate(T* sum, T* /* small_sum */, const Left& left,
-                                     const Right& right) {
+  static DSTL_DEVICE void accumulate(Fragment<T>& sum, const Left& left, const Right& right) {
 #pragma unroll 2
     for (int depth = 0; depth < kStep; depth += 2)
-      each_entry(Fragment<T>{}, [&](int e, int row, int column) {
+      each_entry([&](int e, int row, int column) {
         const Pair a = left(row, depth), b = right(column, depth);
         sum[e] += a[0] * b[0];
         sum[e] += a[1] * b[1];

@@ -10,13 +10,10 @@
 namespace dstl::cuda {
 
 constexpr int kStep = 16;  // the edge of a Fragment, and the depth that is multiplied at a time
-constexpr int kPatchRows = kStep, kPatchColumns = 2 * kStep;
 
-// A lane's entries of 16 × 16, and of 16 × 32. A patch is two fragments side by side.
+// A lane's entries of 16 × 16.
 template <class T>
 using Fragment = Pack<T, 8>;
-template <class T>
-using Patch = Pack<T, 16>;
 
 // Which of its lane's two rows an entry lies in.
 DSTL_DEVICE constexpr int row_slot(int entry) { return entry / 2 % 2; }
@@ -24,43 +21,59 @@ DSTL_DEVICE int row_of(int entry) { return lane() / 4 + 8 * row_slot(entry); }
 DSTL_DEVICE int column_of(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
 
 // Calls visit(entry, row, column) for each of this lane's entries.
-template <class T, int N, class Visit>
-DSTL_DEVICE void each_entry(const Pack<T, N>&, Visit visit) {
+template <class Visit>
+DSTL_DEVICE void each_entry(Visit visit) {
   DSTL_UNROLL
-  for (int entry = 0; entry < N; ++entry) visit(entry, row_of(entry), column_of(entry));
+  for (int entry = 0; entry < 8; ++entry) visit(entry, row_of(entry), column_of(entry));
 }
 
-// Shared memory in which a warp lays out a patch, for lanes to read each other's entries.
+// The entry of an array that belongs to the column of a fragment's entry. Neighbours come in one load.
 template <class T>
-struct PatchScratch {
-  static constexpr int kPitch = kPatchColumns + 2;  // puts the rows of a column in different banks
-  alignas(2 * sizeof(T)) T entry[kPatchRows][kPitch];
+DSTL_DEVICE T of_column(const T* values, int entry) {
+  const Pack<T, 2> pair = *reinterpret_cast<const Pack<T, 2>*>(values + column_of(entry & ~1));
+  return pair[entry % 2];
+}
 
-  DSTL_DEVICE void fill(const Patch<T>& patch) {
-    __syncwarp();  // the last patch has been read
-    each_entry(patch, [&](int e, int row, int column) { entry[row][column] = patch[e]; });
-    __syncwarp();
+// A tile of plain numbers in shared or global memory, which is accessed by fragments or by quads.
+template <class T>
+struct PlainTile {
+  T* data;
+  int pitch;
+
+  DSTL_DEVICE Fragment<T> load(int row, int column) const {
+    Fragment<T> fragment;
+    each_entry([&](int e, int r, int) { fragment[e] = of_column(&at(row + r, column), e); });
+    return fragment;
+  }
+  DSTL_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
+    each_entry([&](int e, int r, int c) {
+      if (e % 2 == 0)
+        reinterpret_cast<Pack<T, 2>&>(at(row + r, column + c)) = {fragment[e], fragment[e + 1]};
+    });
+  }
+  DSTL_DEVICE T& at(int row, int column) const { return data[row * pitch + column]; }
+  DSTL_DEVICE Quad<T> quad(int row, int column) const {
+    return reinterpret_cast<const Quad<T>&>(at(row, column));
   }
 };
 
-// Shared memory in which each thread of a block keeps a fragment that its registers have no room
-// for.
-template <class T>
-struct ParkedFragment {
-  static constexpr int kRun =
-      16 / sizeof(T);  // the lanes' runs lie side by side, in different banks
-  Pack<T, kRun> run[8 / kRun][kThreads];
+// Shared memory in which a block parks a product. An epilogue can then loop over it without being
+// unrolled, has all the registers, and writes whole cache lines.
+template <class T, int Rows, int Columns = Rows>
+struct ParkedTile {
+  static constexpr int kPitch = Columns + 8;  // puts the rows of a fragment in different banks
+  alignas(16) T entries[Rows * kPitch];
 
-  DSTL_DEVICE Fragment<T> load() const {
-    Fragment<T> fragment;
-    each_entry(fragment,
-               [&](int e, int, int) { fragment[e] = run[e / kRun][threadIdx.x][e % kRun]; });
-    return fragment;
-  }
-  DSTL_DEVICE void store(const T* entries) {
-    each_entry(Fragment<T>{},
-               [&](int e, int, int) { run[e / kRun][threadIdx.x][e % kRun] = entries[e]; });
-  }
+  DSTL_DEVICE PlainTile<T> view() { return {entries, kPitch}; }
+};
+
+// How a block shares out the quads of a tile. Each thread stays in one column of them.
+template <int Edge>
+struct TileQuads {
+  static constexpr int kAcross = Edge / 4, kRowStep = kThreads / kAcross, kPerThread = Edge / kRowStep;
+
+  static DSTL_DEVICE int row(int quad) { return threadIdx.x / kAcross + quad * kRowStep; }
+  static DSTL_DEVICE int column() { return threadIdx.x % kAcross * 4; }
 };
 
 }  // namespace dstl::cuda

@@ -18,11 +18,10 @@ struct Matrix {
 
   static Matrix take(Arena& arena, Index rows, Index columns) {
     const Index padded = round_up(columns, kStep), pitch = padded * F::kBytes;
-    if (greater(rows, pitch) > INT32_MAX) throw std::length_error("too many rows or features");
     return {arena.take<char>(rows * pitch), int(pitch), int(rows), int(padded)};
   }
   DSTL_DEVICE char* row(int i) const { return data + Index(i) * pitch; }
-  // The window from this corner on. `column` is a multiple of 8.
+  // The window from this corner on. `column` is a multiple of kStep.
   DSTL_DEVICE Matrix from(int i, int column) const {
     return {row(i) + column * F::kBytes, pitch, rows - i, columns - column};
   }
@@ -41,14 +40,15 @@ struct Slab {
   DSTL_DEVICE Matrix<F> matrix() { return {bytes, kPitch, Rows, Columns}; }
 
   // The whole block starts the copy, and `pipeline` waits for it.
+  template <bool MayEndInside = true>
   DSTL_DEVICE void fetch(const Matrix<F>& from) {
+    constexpr int kRowStep = kThreads / kChunks;
     const int first = threadIdx.x / kChunks, offset = threadIdx.x % kChunks * 16;
-    const int rows = offset < from.columns * F::kBytes ? from.rows : 0;
+    const int rows = offset < from.columns * F::kBytes ? from.rows - first : 0;
+    const char* source = from.row(first) + offset;
     DSTL_UNROLL
-    for (int later = 0; later < Rows; later += kThreads / kChunks) {
-      const int i = first + later;
-      ptx::copy_async(bytes + i * kPitch + offset, from.row(i) + offset, i < rows);
-    }
+    for (int i = 0; i < Rows; i += kRowStep, source += Index(kRowStep) * from.pitch)
+      ptx::copy_async(bytes + (first + i) * kPitch + offset, source, !MayEndInside || i < rows);
   }
 };
 

@@ -20,22 +20,15 @@ struct TensorCores {
   using Scalar = float;
   using Coarse = TensorCores<1>;
   using Fine = TensorCores<2>;
-  using Pair = Pack<unsigned, Pieces>;
 
   static constexpr int kBytes = 2 * Pieces;
   static constexpr bool kUsesTensorCores = true, kHasFullPrecision = Pieces == 2;
-  static constexpr float kLeastPrecise =
-      kHasFullPrecision ? 0x1p-3f : 0x1p-14f;  // the last piece is normal
-
-  // Eight entries' first pieces are followed by their second ones: ldmatrix reads eight at a time.
-  static DSTL_DEVICE char* address(const Matrix<TensorCores>& matrix, int row, unsigned column,
-                                   int piece) {
-    return matrix.row(row) + int(column / 8 * 8 * kBytes + column % 8 * 2) + 16 * piece;
-  }
+  // From here on the last piece is a normal number.
+  static constexpr float kLeastPrecise = kHasFullPrecision ? 0x1p-3f : 0x1p-14f;
 
   static DSTL_DEVICE float store(const Matrix<TensorCores>& matrix, int row, int column,
                                  float value) {
-    const Pair pieces = split(value, 0);
+    const Pack<unsigned, Pieces> pieces = split(value, 0);
     float stored = 0;
     DSTL_UNROLL
     for (int p = 0; p < Pieces; ++p) {
@@ -44,45 +37,27 @@ struct TensorCores {
     }
     return stored;
   }
-  static DSTL_DEVICE Pair pair_at(const Matrix<TensorCores>& matrix, int row, int column) {
-    Pair pair;
+  static DSTL_DEVICE void store_quad(const Matrix<TensorCores>& matrix, int row, int column,
+                                     Quad<float> quad) {
+    const Pack<unsigned, Pieces> low = split(quad[0], quad[1]), high = split(quad[2], quad[3]);
     DSTL_UNROLL
-    for (int p = 0; p < Pieces; ++p)
-      pair[p] = *reinterpret_cast<const unsigned*>(address(matrix, row, column, p));
-    return pair;
+    for (int p = 0; p < Pieces; ++p) quad_piece(matrix, row, column, p) = {low[p], high[p]};
   }
-  static DSTL_DEVICE Pair pair_of(bool first, bool second) {
-    constexpr unsigned kOne = 0x3c00;
-    return {(first ? kOne : 0) | (second ? kOne << 16 : 0)};
-  }
-  static DSTL_DEVICE Pair split(float first, float second) {
-    const unsigned rounded = ptx::to_halves(first, second);
-    if constexpr (Pieces == 1) {
-      return {rounded};
-    } else {
-      const Pack<float, 2> kept = ptx::from_halves(rounded);
-      return {rounded, ptx::to_halves(first - kept[0], second - kept[1])};
+  static DSTL_DEVICE Quad<float> load_quad(const Matrix<TensorCores>& matrix, int row, int column) {
+    Quad<float> quad{};
+    DSTL_UNROLL
+    for (int p = 0; p < Pieces; ++p) {
+      const Pack<unsigned, 2> piece = quad_piece(matrix, row, column, p);
+      DSTL_UNROLL
+      for (int i = 0; i < 4; ++i) quad[i] += ptx::from_halves(piece[i / 2])[i % 2];
     }
+    return quad;
   }
 
   struct Operand {
     static constexpr int kPieces = Pieces;
     ptx::Matrices piece[Pieces];
   };
-
-  // Where each of an operand's four 8 × 8 matrices begins.
-  static DSTL_DEVICE int first_row(Side side, int m) {
-    return side == kLeft ? m % 2 * 8 : m / 2 * 8;
-  }
-  static DSTL_DEVICE int first_depth(Side side, int m) {
-    return side == kLeft ? m / 2 * 8 : m % 2 * 8;
-  }
-
-  template <Side S, class Read>
-  static DSTL_DEVICE Operand gather(Read read) {
-    return from_pairs(
-        [&](int m) { return read(first_row(S, m) + row_of(0), first_depth(S, m) + column_of(0)); });
-  }
 
   template <Side S, bool IsTransposed>
   static DSTL_DEVICE Operand load(const Matrix<TensorCores>& corner) {
@@ -95,77 +70,95 @@ struct TensorCores {
     return operand;
   }
 
-  // An accumulator's layout is that of a left operand too, so a patch never leaves its registers.
-  // Slopes have no bound that is known in advance, so each row of a patch gets a scale of its own.
-  struct PatchOperand {
-    Operand step[2];
-    float unit[2];
-  };
-  static DSTL_DEVICE PatchOperand as_operand(const Patch<float>& patch, PatchScratch<float>&) {
-    PatchOperand operand;
-    float largest[2] = {}, scale[2];
-    each_entry(patch, [&](int e, int, int) {
-      largest[row_slot(e)] = fmaxf(largest[row_slot(e)], fabsf(patch[e]));
-    });
+  // A product does not depend on the order of the depth, if both sides share it. So each lane takes
+  // four neighbours in one load, in place of its two pairs.
+  template <Side S>
+  static DSTL_DEVICE Operand load_global(const Matrix<TensorCores>& corner) {
+    Operand operand;
     DSTL_UNROLL
-    for (int slot = 0; slot < 2; ++slot) {
-      constexpr int kMantissa = 23, kBias = 127;
-      int bits = bit_cast<int>(largest[slot]);
-      bits = greater(bits, __shfl_xor_sync(~0u, bits, 1));
-      bits = greater(bits, __shfl_xor_sync(~0u, bits, 2));
-      const int exponent = greater((bits >> kMantissa) - kTopExponent, 1);
-      operand.unit[slot] = bit_cast<float>(exponent << kMantissa);
-      scale[slot] = bit_cast<float>((2 * kBias - exponent) << kMantissa);
+    for (int i = 0; i < 4 * Pieces; ++i) {
+      const int m = i % 4, p = i / 4;
+      const Pack<unsigned, 2> piece = quad_piece(corner, first_row(S, m) + row_of(0), lane() % 4 * 4, p);
+      operand.piece[p][m] = piece[first_depth(S, m) / 8];
     }
-    DSTL_UNROLL
-    for (int s = 0; s < 2; ++s)
-      operand.step[s] = from_pairs([&](int m) {
-        const int e = 8 * s + 2 * m;
-        return split(patch[e] * scale[row_slot(e)], patch[e + 1] * scale[row_slot(e)]);
-      });
     return operand;
   }
 
-  // Either operand may have more or fewer pieces than this format. The small products come first,
-  // so that a sum which takes both is truncated only once at its full size.
-  template <class Left, class Right>
-  static DSTL_DEVICE void accumulate(float* sum, float* small_sum, const Left& left,
-                                     const Right& right) {
-    if constexpr (Pieces == 2 && Left::kPieces == 2)
-      multiply(small_sum, left.piece[1], right.piece[0]);
-    if constexpr (Pieces == 2 && Right::kPieces == 2)
-      multiply(small_sum, left.piece[0], right.piece[1]);
+  template <class IsSet>
+  static DSTL_DEVICE typename Coarse::Operand indicator(IsSet is_set) {
+    constexpr unsigned kOne = 0x3c00;
+    typename Coarse::Operand operand;
+    DSTL_UNROLL
+    for (int m = 0; m < 4; ++m) {
+      const int row = first_row(kRight, m) + row_of(0), depth = first_depth(kRight, m) + column_of(0);
+      operand.piece[0][m] = (is_set(row, depth) ? kOne : 0) | (is_set(row, depth + 1) ? kOne << 16 : 0);
+    }
+    return operand;
+  }
+
+  // The right operand may have fewer pieces. The small products come first, so that the sum is
+  // truncated only once at its full size.
+  template <class Right>
+  static DSTL_DEVICE void accumulate(Fragment<float>& sum, const Operand& left, const Right& right) {
+    if constexpr (Pieces == 2) multiply(sum, left.piece[1], right.piece[0]);
+    if constexpr (Right::kPieces == 2) multiply(sum, left.piece[0], right.piece[1]);
     multiply(sum, left.piece[0], right.piece[0]);
   }
 
  private:
-  template <class PairOf>
-  static DSTL_DEVICE Operand from_pairs(PairOf pair_of_matrix) {
-    Operand operand;
-    DSTL_UNROLL
-    for (int m = 0; m < 4; ++m) {
-      const Pair pair = pair_of_matrix(m);
-      DSTL_UNROLL
-      for (int p = 0; p < Pieces; ++p) operand.piece[p][m] = pair[p];
-    }
-    return operand;
+  // A step's first pieces are followed by its second ones, so each fills a sector of 32 bytes.
+  static DSTL_DEVICE char* address(const Matrix<TensorCores>& matrix, int row, unsigned column,
+                                   int piece) {
+    return matrix.row(row) + int(column / kStep * kStep * kBytes + column % kStep * 2) + 2 * kStep * piece;
+  }
+  static DSTL_DEVICE Pack<unsigned, 2>& quad_piece(const Matrix<TensorCores>& matrix, int row,
+                                                   int column, int piece) {
+    return *reinterpret_cast<Pack<unsigned, 2>*>(address(matrix, row, column, piece));
   }
 
-  static DSTL_DEVICE void multiply(float* sum, const ptx::Matrices& a, const ptx::Matrices& b) {
-    ptx::mma(sum, a, b[0], b[1]);
-    ptx::mma(sum + 4, a, b[2], b[3]);
+  static DSTL_DEVICE Pack<unsigned, Pieces> split(float first, float second) {
+    const unsigned rounded = ptx::to_halves(first, second);
+    if constexpr (Pieces == 1) {
+      return {rounded};
+    } else {
+      const Pack<float, 2> kept = ptx::from_halves(rounded);
+      return {rounded, ptx::to_halves(first - kept[0], second - kept[1])};
+    }
+  }
+
+  // Where each of an operand's four 8 × 8 matrices begins.
+  static DSTL_DEVICE int first_row(Side side, int m) {
+    return side == kLeft ? m % 2 * 8 : m / 2 * 8;
+  }
+  static DSTL_DEVICE int first_depth(Side side, int m) {
+    return side == kLeft ? m / 2 * 8 : m % 2 * 8;
+  }
+
+  static DSTL_DEVICE void multiply(Fragment<float>& sum, const ptx::Matrices& a, const ptx::Matrices& b) {
+    ptx::mma(sum.item, a, b[0], b[1]);
+    ptx::mma(sum.item + 4, a, b[2], b[3]);
   }
 };
 
 using Half = TensorCores<1>;
 using Split = TensorCores<2>;
 
-// The power of two that brings values of up to this size to the top of float16's range.
+// Two powers of two. Values times `scale` lie at the top of float16's range, and `unit` undoes that.
 template <class T>
-DSTL_DEVICE T operand_scale(double bound) {
-  int exponent = 0;
-  if (std::isfinite(bound)) std::frexp(bound, &exponent);
-  return T(std::ldexp(1.0, kTopExponent + 1 - greater(exponent, -40)));
+struct OperandScale {
+  T scale, unit;
+};
+
+// For values of up to that size. The FMA formats have all of their range, and need no scaling.
+template <class F, class T>
+DSTL_DEVICE OperandScale<T> operand_scale(T largest) {
+  if constexpr (F::kUsesTensorCores) {
+    constexpr int kMantissa = 23, kBias = 127;
+    const int exponent = greater((bit_cast<int>(largest) >> kMantissa & 0xff) - kTopExponent, 1);
+    return {bit_cast<float>((2 * kBias - exponent) << kMantissa), bit_cast<float>(exponent << kMantissa)};
+  } else {
+    return {1, 1};
+  }
 }
 
 }  // namespace dstl::cuda

@@ -1,140 +1,112 @@
-// From the products of 16 × 16 pairs to their distances, weights and slopes. A warp owns them, and
-// needs no shared memory or barrier. Kernels loop over their fragments without unrolling, so that
-// this code, with every family of kernels in it, fits the instruction cache.
+// From the products of 16 × 16 pairs to their distances and weights. A warp owns them, and needs no
+// barrier.
 #pragma once
 
 #include "cuda/pairs/prepare/pack.cuh"
 
 namespace dstl::cuda {
 
-// A value for each pair, and a bit for each close one: see close_limit in common/pair.h.
-template <class T, int N = 8>
+// A value for each pair, and a bit for each close one.
+template <class T>
 struct Pairs {
-  Pack<T, N> value;
+  Fragment<T> value;
   unsigned close;
 };
 
-// A thread's part of the call's Sums.
-template <class T>
-struct ThreadSums {
-  double mmd;
-  CoralSums<T> coral;
-
-  DSTL_DEVICE Sums times(double factor) const {
-    return {factor * mmd, factor * coral.sum, factor * coral.magnitude};
-  }
-};
-
+// It holds what the fragments of 16 rows share.
 template <class F>
-struct Epilogue {
+class Epilogue {
   using T = typename F::Scalar;
 
-  const Call<T>& call;
-  const KernelConstants<T>& constants;
-  const Packed<F>& packed;
-  const int row, column;  // of the corner
-
-  // `products` are those of layer l's stored residuals.
-  DSTL_DEVICE Pairs<T> distances(int l, const Fragment<T>& products) const {
-    const T* const offsets = packed.layer[l].offsets;
-    const T factor = -2 * product_unit(l);
-    Pairs<T> pairs{};
-    each_pair(l, [&](int e, const RowFacts<T>& i, const RowFacts<T>& j) {
-      const T* const of_row = offsets + row + row_of(e);
-      const T* const of_column = offsets + column + column_of(e);
-      pairs.value[e] =
-          of_row[j.group * packed.rows] + of_column[i.group * packed.rows] + factor * products[e];
-      if (pairs.value[e] < close_limit(i.norm + j.norm, constants.layer[l])) pairs.close |= 1 << e;
-    });
-    // Close pairs are redone. Among them are the diagonal, and any that rounding has made negative.
-    DSTL_NO_UNROLL
-    for (unsigned left = pairs.close; left != 0; left &= left - 1) {
-      const int close = __ffs(left) - 1;
-      const T exact = exact_distance(l, row + row_of(close), column + column_of(close));
-      each_entry(products,
-                 [&](int e, int, int) { pairs.value[e] = e == close ? exact : pairs.value[e]; });
-      if (exact == 0) pairs.close ^= 1 << close;  // it adds nothing to the gradient
+ public:
+  DSTL_DEVICE Epilogue(const Packed<F>& packed, const KernelConstants<T>& constants, int l, int row)
+      : packed_(packed),
+        layer_(packed.layer[l]),
+        row_(row),
+        has_groups_(layer_.groups->count > 1),
+        product_unit_(layer_.groups->operand_unit * layer_.groups->operand_unit) {
+    const LayerConstants<T>& own = constants.layer[l];
+    DSTL_UNROLL
+    for (int slot = 0; slot < 2; ++slot) {
+      const int i = row + row_of(2 * slot);
+      if (packed.weight_units) weight_unit_[slot] = packed.weight_units[i];
+      if (!constants.has_mmd) continue;
+      norm_[slot] = layer_.norms[i];
+      const T limit = close_limit_of_row(layer_.error_norms[i], own.is_smooth, own.narrowest, own.reach);
+      limit_[slot] = own.is_radial ? limit : -HUGE_VALF;
     }
+  }
+
+  DSTL_DEVICE int row() const { return row_; }
+  // From a product of stored residuals to units of z.
+  DSTL_DEVICE T product_unit() const { return product_unit_; }
+
+  // A close pair gets a lower bound in place of its distance.
+  DSTL_DEVICE Pairs<T> distances(int column, const Fragment<T>& products) const {
+    Pairs<T> pairs{has_groups_ ? offsets_between_groups(column) : sums_of_norms(column), 0};
+    bool has_close = false;
+    each_entry([&](int e, int, int) {
+      pairs.value[e] -= 2 * product_unit_ * products[e];
+      has_close |= pairs.value[e] < limit_[row_slot(e)];
+    });
+    if (has_close)
+      each_entry([&](int e, int r, int c) {
+        if (!(pairs.value[e] < limit_[row_slot(e)])) return;
+        const bool is_diagonal = row_ + r == column + c;
+        const T most_error = layer_.error_norms[row_ + r] * T(SMOOTH_CLOSE_FRACTION / 4);
+        pairs.value[e] = is_diagonal ? 0 : greater<T>(pairs.value[e] - most_error, 0);
+        pairs.close |= unsigned(!is_diagonal) << e;
+      });
     __syncwarp();  // the matrix instructions that follow need all lanes together
     return pairs;
   }
 
   // (WWᵀ)_ij. W is thin, so its operands come straight from the cache.
-  DSTL_DEVICE Fragment<T> weights() const {
+  DSTL_DEVICE Fragment<T> weights(int column) const {
     using Fine = typename F::Fine;
-    Fragment<T> weight{};
+    using Operands = Pack<typename Fine::Operand, 2>;
+    const Matrix<Fine>& matrix = packed_.weights;
+    Fragment<T> weight;
+    each_entry([&](int e, int, int) { weight[e] = matrix.data ? 0 : 1; });
     DSTL_NO_UNROLL
-    for (int c = 0; c < packed.weights.columns; c += kStep) {
-      const auto rows_from = [&](int first) {
-        return [corner = packed.weights.from(first, c)](int i, int depth) {
-          return Fine::pair_at(corner, i, depth);
-        };
-      };
-      add_step<Fine>(weight.item, Fine::template gather<kLeft>(rows_from(row)),
-                     Fine::template gather<kRight>(rows_from(column)));
+    for (int c = 0; c < matrix.columns; c += kStep) {
+      const Operands operands{Fine::template load_global<kLeft>(matrix.from(row_, c)),
+                              Fine::template load_global<kRight>(matrix.from(column, c))};
+      Fragment<T> part{};
+      Fine::accumulate(part, operands[kLeft], operands[kRight]);
+      weight += part;
     }
-    each_pair(0, [&](int e, const RowFacts<T>& i, const RowFacts<T>& j) {
-      weight[e] = weight[e] * i.weight_unit * j.weight_unit;
+    each_entry([&](int e, int, int) {
+      weight[e] = weight[e] * weight_unit_[row_slot(e)] * of_column(packed_.weight_units + column, e);
     });
-    if (call.pairs == DISTINCT_PAIRS && row == column)
-      each_entry(weight, [&](int e, int r, int c) { weight[e] = r == c ? 0 : weight[e]; });
     return weight;
   }
 
-  // Replaces layer l's distances by slopes, or slopes by further multiples of them. Rows that
-  // coincide keep the slope 0: their difference is 0, but the products would leave a rounding
-  // error.
-  DSTL_DEVICE void set_slopes(int l, Fragment<T>& values, const Fragment<T>& slopes) const {
-    const T coincident = constants.layer[l].is_radial ? 0 : NAN;  // which nothing equals
-    each_entry(values,
-               [&](int e, int, int) { values[e] = values[e] == coincident ? 0 : slopes[e]; });
-  }
-
-  // With a CORAL term the groups are the domains, so that the products are CORAL's own.
-  DSTL_DEVICE void add_coral(Fragment<T>& slopes, const Fragment<T>& products,
-                             CoralSums<T>& sums) const {
-    const T unit = product_unit(0);
-    CoralSums<T> own{};
-    each_pair(0, [&](int e, const RowFacts<T>& i, const RowFacts<T>& j) {
-      slopes[e] += coral_pair(constants, products[e] * unit, i.coral_weight * j.coral_weight, own);
-    });
-    sums.sum += own.sum;
-    sums.magnitude += own.magnitude;
-  }
-
-  // Calls visit(entry, the facts of its row, those of its column).
-  template <class Visit>
-  DSTL_DEVICE void each_pair(int l, Visit visit) const {
-    const RowFacts<T>* const facts = packed.layer[l].facts;
-    each_entry(Fragment<T>{},
-               [&](int e, int r, int c) { visit(e, (facts + row)[r], (facts + column)[c]); });
-  }
-
  private:
-  DSTL_DEVICE T product_unit(int l) const {
-    return call.groups[l].operand_unit * call.groups[l].operand_unit;
+  DSTL_DEVICE Fragment<T> sums_of_norms(int column) const {
+    Fragment<T> sums;
+    each_entry([&](int e, int, int) { sums[e] = norm_[row_slot(e)] + of_column(layer_.norms + column, e); });
+    return sums;
   }
 
-  // From the caller's own rows, whose differences are exact. One lane does all of it.
-  DSTL_DEVICE T exact_distance(int l, int i, int j) const {
-    constexpr int kRun = 4;  // loads in flight, and sums that each stay short
-    const int width = i == j ? 0 : int(call.batch.layer[l].width);
-    const T scale = constants.layer[l].scale;
-    T sum[kRun] = {};
-    with_dtype<T>(call.batch.layer[l].dtype, [&](auto* type) {
-      const auto *const a = call.row(type, l, i), *const b = call.row(type, l, j);
-      DSTL_NO_UNROLL
-      for (int first = 0; first < width; first += kRun) {
-        DSTL_UNROLL
-        for (int k = 0; k < kRun; ++k) {
-          if (first + k >= width) continue;
-          const T difference = (T(widen(a[first + k])) - widen(b[first + k])) * scale;
-          sum[k] += difference * difference;
-        }
-      }
+  // See prepare/pack.cuh.
+  DSTL_DEVICE Fragment<T> offsets_between_groups(int column) const {
+    const T* const of_rows = layer_.to_centres + Index(row_) * MAX_GROUPS;
+    const T* const of_columns = layer_.to_centres + Index(column) * MAX_GROUPS;
+    Fragment<T> sums;
+    each_entry([&](int e, int r, int c) {
+      const int g = layer_.group_at[row_ + r], h = of_column(layer_.group_at + column, e);
+      sums[e] = of_rows[r * MAX_GROUPS + h] - layer_.groups->separation[g][h] + of_columns[c * MAX_GROUPS + g];
     });
-    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    return sums;
   }
+
+  const Packed<F>& packed_;
+  const typename Packed<F>::Layer& layer_;
+  const int row_;
+  const bool has_groups_;
+  const T product_unit_;
+  T norm_[2], limit_[2], weight_unit_[2];  // by row_slot
 };
 
 }  // namespace dstl::cuda

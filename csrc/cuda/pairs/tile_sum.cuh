@@ -1,103 +1,101 @@
 // The sum over all pairs of a large batch, with its gradient, by matrix products.
 //
-// One layer of narrow rows takes the fused pass. Otherwise the upper triangle of the slopes G is
-// visited one bounded panel at a time: pair_forward writes it, and pair_gradient multiplies it into
-// the gradient. Memory is O(Nd) plus the panel.
+// The upper triangle of the slopes G is visited one bounded panel at a time. pair_forward writes it,
+// pair_gradient multiplies it into the gradient, and finish_panel adds the close pairs and sums the
+// loss. Memory is O(Nd) plus the panel.
 #pragma once
 
-#include <optional>
-
+#include "cuda/pairs/differences/close.cuh"
 #include "cuda/pairs/forward.cuh"
-#include "cuda/pairs/fused.cuh"
-#include "cuda/pairs/gradient/finish.cuh"
 #include "cuda/pairs/gradient/panel.cuh"
+#include "cuda/pairs/gradient/whole.cuh"
 
 namespace dstl::cuda {
 
-template <class F>
+// `terms` gets each layer's sum of TileSums::terms, over this panel and the earlier ones. Without close
+// pairs, one block has all the work.
+template <class F, int Edge, class T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 2)
+    finish_panel(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
+                 const __grid_constant__ Panel<F, Edge> panel, const TileSums of_tiles, double* terms, bool is_first) {
+  if (call.is_idle()) return;
+  const int tiles = blockIdx.x == 0 ? panel.tile_count() : 0;
+  const bool has_close = has_close_pairs(call, panel), wants_gradient = call.batch.wants_gradient();
+  SumsPack sums = share_of_sum(of_tiles.of_loss, tiles);
+  if (!has_close && blockIdx.x > 0) return;
+
+  for (int l = 0; !F::kHasFullPrecision && wants_gradient && tiles > 0 && l < call.batch.layers; ++l) {
+    Pack<double, 1> own = share_of_sum(of_tiles.terms + l * tiles, tiles);
+    block_sums(own);
+    if (threadIdx.x == 0) terms[l] = (is_first ? 0 : terms[l]) + own[0];
+  }
+  if (has_close)
+    each_close_run(call, packed, panel, [&](const RowPairs<T>& pairs, auto&, int, int) {
+      pairs.find_weights();
+      __syncthreads();
+      pairs.find_slopes(*call.constants, sums);
+      __syncthreads();
+      DSTL_NO_UNROLL
+      for (int l = 0; wants_gradient && l < call.batch.layers; ++l) pairs.write_gradient(*call.constants, l, true);
+    });
+  finish_loss(call, sums, has_close ? gridDim.x : 1);
+}
+
+// Large tiles, once they are enough to fill the GPU in both products.
+inline bool suits_large_tiles(const Batch& batch, const Stream& stream) {
+  const Index across = ceil_div(batch.total_rows(), kLargeTile), tiles = across * (across + 1) / 2;
+  const Index depths = greater<Index>(1, batch.layer[0].width / 512);
+  return 100 * tiles * depths >= knob("LARGE", 200) * stream.multiprocessors && 2 * tiles >= stream.multiprocessors * (knob("LARGE", 200) > 0);
+}
+
+template <class F, int Edge>
 class TileSum {
  public:
   using T = typename F::Scalar;
 
-  TileSum(Call<T>& call, const Problem& problem, const Stream& stream, Arena& arena)
-      : packed_(call, true, problem.kernels > 0, arena),
-        finishing_blocks_(stream.resident_blocks(packed_.rows / kWarps)),
-        measures_(arena.take<double>(finishing_blocks_ * kMeasures)) {
-    const Batch& batch = call.batch;
-    if (F::kUsesTensorCores && batch.layers == 1 && batch.layer[0].width <= kStripColumns<F>) {
-      // Each launch takes a span of partners, which bounds the length of the sums in registers.
-      edge_ = panel_edge(packed_.rows, 1, call.plan.ranks, stream);
-      splits_ = count_splits(batch, row_blocks(), stream.multiprocessors);
-      call.sums_of_block = arena.take<double>(row_blocks() * splits_ * kSums);
-    } else {
-      panels_.emplace(call, packed_.rows, stream, arena);
-      edge_ = panels_->edge();
-      const int row_blocks =
-          lesser(packed_.rows + kStripBlockRows - 1, 2 * edge_) / kStripBlockRows;
-      splits_ = count_splits(batch, Index(row_blocks) * strips(0),
-                             stream.multiprocessors * kResidentBlocks<F>);
-      call.sums_of_block = arena.take<double>(panels_->most_tiles() * kSums);
-    }
-    for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l) {
-      auto& layer = packed_.layer[l];
-      layer.gradient = GradientSums<T>::take(arena, splits_, packed_.rows, layer.residuals.columns);
-    }
+  TileSum(Call<T>& call, const Survey& survey, const Stream& stream, Arena& arena)
+      : packed_(call, survey.problem, Edge, true, arena),
+        panels_(call, packed_, stream, arena),
+        whole_(call.batch, stream, arena),
+        finishing_blocks_(int(lesser(packed_.rows, 3 * stream.multiprocessors))),
+        of_tiles_{arena.take<SumsPack>(panels_.most_tiles()), arena.take<Pack<double, 1>>(call.batch.layers * panels_.most_tiles())},
+        terms_(arena.take<double>(call.batch.layers)) {
+    call.sums_of_block = arena.take<SumsPack>(finishing_blocks_);
   }
 
-  void launch(const Call<T>& call, const Stream& stream) const {
-    packed_.launch(call, stream);
-    panels_ ? launch_panels(call, stream) : launch_fused(call, stream);
+  void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
+    packed_.launch(call, survey, stream);
+    // A rank that skips panels is given gradients of zero.
+    int written = call.plan.ranks > 1 ? packed_.rows : 0;
+    panels_.each(call.plan, [&](const Panel<F, Edge>& panel) {
+      launch_forward<LossReduction<F, Edge>>(call, packed_, panels_, panel, of_tiles_, stream);
+      if (call.batch.wants_gradient()) launch_gradient(call, panel, written, stream);
+      stream.launch(finish_panel<F, Edge, T>, finishing_blocks_, kThreads, call, packed_, panel, of_tiles_, terms_, written == 0);
+      written = greater(written, panel.columns.end);
+    });
     // 16-bit products are judged even without a gradient.
-    if (F::kHasFullPrecision && !call.batch.wants_gradient()) return;
+    const bool is_judged = !F::kHasFullPrecision && call.plan.cancelled;
     for (int l = 0; l < call.batch.layers; ++l)
-      stream.launch(finish_gradient<F, T>, finishing_blocks_, kThreads, call, packed_, l,
-                    measures_);
+      whole_.launch(call, survey.problem, l, {terms_, is_judged ? packed_.layer[l].error_norms : nullptr}, stream);
   }
 
  private:
-  int row_blocks() const { return int(ceil_div(packed_.rows, kStripBlockRows)); }
-  int strips(int l) const {
-    return int(ceil_div(packed_.layer[l].residuals.columns, kStripColumns<F>));
-  }
-
-  // Between how many blocks a row's partners are split, so that `blocks` become up to `slots`.
-  int count_splits(const Batch& batch, Index blocks, Index slots) const {
-    constexpr Index kMinPartners = 2 * kPatchColumns, kMostBytes = 128 << 20;
-    Index bytes = 0;
-    for (int l = 0; l < batch.layers; ++l)
-      bytes += GradientSums<T>::bytes_per_split(packed_.rows, packed_.layer[l].residuals.columns);
-    const Index partners = lesser(edge_, packed_.rows);
-    return SplitK<T>::count_for(blocks, slots, lesser(partners / kMinPartners, kMostBytes / bytes));
-  }
-
-  void launch_fused(const Call<T>& call, const Stream& stream) const {
-    if constexpr (F::kUsesTensorCores) {
-      const Index width = call.batch.layer[0].width;
-      const auto kernel = width <= 32   ? pair_fused<F, 2, T>
-                          : width <= 64 ? pair_fused<F, 4, T>
-                                        : pair_fused<F, 8, T>;
-      for (int begin = 0; begin < packed_.rows; begin += edge_)
-        if (call.plan.covers(begin / edge_))
-          stream.launch_with<GradientMemory<F>>(kernel, dim3(row_blocks(), splits_), call, packed_,
-                                                Span{begin, lesser(begin + edge_, packed_.rows)});
-    }
-  }
-
-  void launch_panels(const Call<T>& call, const Stream& stream) const {
-    panels_->template launch<LossReduction<F>>(call, packed_, stream, [&](const Panel<F>& panel) {
-      const int row_blocks = panel.rows.parts(kStripBlockRows) +
-                             (panel.is_on_diagonal() ? 0 : panel.columns.parts(kStripBlockRows));
-      for (int l = 0; call.batch.wants_gradient() && l < call.batch.layers; ++l)
-        stream.launch_with<GradientMemory<F>>(
-            pair_gradient<F, T>, dim3(strips(l), row_blocks, splits_), call, packed_, panel, l);
-    });
+  void launch_gradient(const Call<T>& call, const Panel<F, Edge>& panel, int written, const Stream& stream) const {
+    const int kLeastSplitPartners = knob("GDEPTH", 256);
+    int strips = 0;
+    for (int l = 0; l < call.batch.layers; ++l) strips += strips_of<Edge>(call.batch.layer[l]);
+    const int blocks = panel.owners() / Edge;
+    const SplitK<T> split = panels_.split(Index(strips) * blocks, panel.columns.size() / greater(kLeastSplitPartners, Edge));
+    stream.launch_with<typename PanelProduct<F, Edge>::Memory>(
+        pair_gradient<F, Edge, T>, dim3(strips, blocks, split.count), call, packed_, panel, split, written);
   }
 
   Packed<F> packed_;
+  Panels<F, Edge> panels_;
+  WholeGradient<T> whole_;
   int finishing_blocks_;
-  double* measures_;
-  std::optional<Panels<F>> panels_;  // none for the fused pass
-  int edge_, splits_;
+  TileSums of_tiles_;
+  double* terms_;
 };
 
 }  // namespace dstl::cuda

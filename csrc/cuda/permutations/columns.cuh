@@ -5,45 +5,73 @@
 // loss multiplies its slopes by the residuals. Zeros and ones need only one float16 piece.
 #pragma once
 
+#include "cuda/pairs/differences/close.cuh"
 #include "cuda/pairs/forward.cuh"
+#include "cuda/pairs/gradient/product.cuh"
 
 namespace dstl::cuda {
 
-// The reduction that leaves U in the panel.
+// The reduction that leaves U in the panel, less a typical value.
+template <class F, int Edge>
 struct KernelReduction {
-  template <class F, class T>
-  DSTL_DEVICE void add(const Epilogue<F>& epilogue, const Panel<F>& panel, int,
-                       const Fragment<T>& products) const {
-    const Fragment<T> distances = epilogue.distances(0, products).value;
-    Fragment<T> kernel = evaluate_kernel<ThreadMath<T>>(epilogue.constants, 0, distances).value;
-    const int rows = int(epilogue.call.batch.total_rows());
-    each_entry(kernel, [&](int e, int r, int c) {
-      const int i = epilogue.row + r, j = epilogue.column + c;
-      kernel[e] = i < j && j < rows ? kernel[e] - epilogue.constants.shift : 0;
+  using T = typename F::Scalar;
+  struct Output {};
+
+  DSTL_DEVICE void add(const Tile<F, Edge>& tile, const Epilogue<F>& epilogue, int, int, int i, int j) const {
+    const int column = tile.column + j, rows = int(tile.call.batch.total_rows());
+    Pairs<T> pairs = epilogue.distances(column, tile.parked.load(i, j));
+    Fragment<T> kernel = evaluate_kernel<ThreadMath<T>>(tile.constants, 0, pairs.value).value;
+    const T shift = tile.constants.shift;
+    each_entry([&](int e, int r, int c) {
+      const bool is_above = epilogue.row() + r < column + c && column + c < rows;
+      // A close pair holds a bound for now, so that the tile's unit leaves room for its value.
+      const T value = pairs.close >> e & 1 ? magnitude(kernel[e]) + magnitude(shift) : kernel[e] - shift;
+      kernel[e] = is_above ? value : 0;
+      pairs.close &= ~(unsigned(!is_above) << e);
     });
-    panel.store(0, epilogue.row, epilogue.column, {kernel, 0});
+    if (pairs.close) tile.mark_close(pairs.close, epilogue.row(), column, false);
+    __syncwarp();
+    tile.parked.store(i, j, kernel);
   }
 
-  template <class T>
-  DSTL_DEVICE void finish(const Call<T>&, bool, int, int) const {}
+  DSTL_DEVICE void finish(const Tile<F, Edge>& tile, Output) const {
+    __syncthreads();
+    tile.write(0, tile.parked);
+  }
 };
+
+template <class F, int Edge, class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    mend_close_pairs(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
+                     const __grid_constant__ Panel<F, Edge> panel) {
+  if (!has_close_pairs(call, panel)) return;
+  each_close_run(call, packed, panel, [&](const RowPairs<T>&, auto& memory, int i, int j) {
+    __syncthreads();
+    if (j < 0) return;
+    const Pack<T, 1> distance{memory.slot[0][threadIdx.x]};
+    const T kernel = evaluate_kernel<ThreadMath<T>>(*call.constants, 0, distance).value[0];
+    const int tile = panel.tile_at(i, j);
+    F::store(panel.operand(0, tile), i % Edge, j % Edge, (kernel - call.constants->shift) / panel.units[0][tile]);
+  });
+}
 
 template <class F>
 struct Columns : ColumnArgs {
   Matrix<typename F::Coarse> packed;  // the members among the columns of the current panel
+  const int* row_at;
   int row_blocks;
   Pack<double, 2>* totals;  // [block of rows within a panel][column]: its part of the two sums
 
-  DSTL_DEVICE bool is_member(Index rows, int i, int column) const {
-    return i < rows && column < count && members[i * count + column];
+  DSTL_DEVICE bool is_member(int position, int column) const {
+    const int row = row_at[position];
+    return row >= 0 && column < count && members[row * count + column];
   }
 };
 
 // Clears the totals, and chooses the constant that is taken from K.
 template <class F, class T>
 __global__ void __launch_bounds__(kThreads)
-    start_columns(const __grid_constant__ Call<T> call,
-                  const __grid_constant__ Columns<F> columns) {
+    start_columns(const __grid_constant__ Call<T> call, const __grid_constant__ Columns<F> columns) {
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
   if (at < columns.row_blocks * columns.count) columns.totals[at] = {};
   if (at == 0) call.constants->shift = typical_kernel(*call.constants);
@@ -52,79 +80,43 @@ __global__ void __launch_bounds__(kThreads)
 // A block packs a row.
 template <class F>
 __global__ void __launch_bounds__(kThreads)
-    pack_members(const __grid_constant__ Columns<F> columns, Index rows, int first) {
+    pack_members(const __grid_constant__ Columns<F> columns, int first) {
   for (int c = threadIdx.x; c < columns.packed.columns; c += kThreads)
-    F::Coarse::store(columns.packed, blockIdx.x, c, columns.is_member(rows, first + blockIdx.x, c));
+    F::Coarse::store(columns.packed, blockIdx.x, c, columns.is_member(first + blockIdx.x, c));
 }
 
-template <class F>
-using ColumnMemory = StripMemory<F, typename F::Coarse>;
+template <class F, int Edge>
+using ColumnProduct = PanelProduct<F, Edge, typename F::Coarse>;
 
-// A block owns 128 rows of a panel, and a strip of the columns a.
-template <class F, class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
-    multiply_columns(const __grid_constant__ Panel<F> panel,
-                     const __grid_constant__ Columns<F> columns, Index rows) {
-  using Coarse = typename F::Coarse;
-  auto& memory = ptx::shared_memory<ColumnMemory<F>>();
-  const int first_row = panel.rows.begin + blockIdx.y * kStripBlockRows;
-  const int row = first_row + warp() * kPatchRows, first_column = blockIdx.x * kStripColumns<F>;
-  const int width = lesser(int(kStripColumns<F>), columns.packed.columns - first_column);
-  const Span partners{greater(first_row, panel.columns.begin), panel.columns.end};
+// A block owns a row of a panel's tiles, and a strip of the columns a. U1 is the product's S, and so has
+// the same rounding bias as Ua.
+template <class F, int Edge, class T>
+__global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
+    multiply_columns(const __grid_constant__ Panel<F, Edge> panel, const __grid_constant__ Columns<F> columns) {
+  auto& memory = ptx::shared_memory<typename ColumnProduct<F, Edge>::Memory>();
+  const int row = panel.rows.begin + blockIdx.y * Edge, first_column = blockIdx.x * Edge;
+  const Span partners{greater(row, panel.columns.begin), panel.columns.end};
+  ColumnProduct<F, Edge> product;
+  product.add(memory, panel, 0, row, partners, columns.packed.from(partners.begin - panel.columns.begin, first_column), nullptr);
+  product.park(memory.results);
 
-  StripProduct<F> ua;
-  T u1[2] = {};  // by row_slot. It is taken as a product too, so that it has the same bias as Ua
-  const Matrix<Coarse> members =
-      columns.packed.from(partners.begin - panel.columns.begin, first_column);
-  memory.stream(members, partners.size(), [&](int offset, const Matrix<Coarse>& slab) {
-    const int partner = partners.begin + offset;
-    if (partner + kPatchColumns <= row) return;  // below the diagonal
-    const auto u =
-        F::as_operand(panel.template load<16>(0, row, partner).value, memory.scratch[warp()]);
-    Fragment<T> by_ones{};
-    add_patch_product<F>(by_ones, u, [](int) {
-      return Coarse::template gather<kRight>([](int, int) { return Coarse::pair_of(true, true); });
-    });
-    u1[0] += by_ones[0];
-    u1[1] += by_ones[2];
-    ua.add(u, slab, width);
-  });
-
-  // Two fragments at a time go through shared memory, where a thread sums a column in float64.
-  __shared__ T row_sums[kStripBlockRows];
-  each_entry(Fragment<T>{}, [&](int e, int r, int c) {
-    if (c == 0) row_sums[warp() * kPatchRows + r] = u1[row_slot(e)];
-  });
-  DSTL_UNROLL
-  for (int f = 0; f < kStripColumns<F> / kStep; f += 2) {
-    if (f * kStep >= width) break;
-    Patch<T> patch;
-    each_entry(patch, [&](int e, int, int) { patch[e] = ua.total[f + e / 8][e % 8]; });
-    memory.scratch[warp()].fill(patch);
-    const int column = first_column + f * kStep + lane();
-    Pack<double, 2> sums{};
-#pragma unroll 4
-    for (int r = 0; r < kPatchRows; ++r) {
-      const double entry = memory.scratch[warp()].entry[r][lane()];
-      const bool is_member = columns.is_member(rows, row + r, column);
-      sums[0] += is_member ? 2 * entry : 0;
-      sums[1] += entry + (is_member ? row_sums[warp() * kPatchRows + r] : 0);
-    }
-    __shared__ Pack<double, 2> of_warp[kWarps][kWarp];
-    __syncthreads();  // the last columns have been read
-    of_warp[warp()][lane()] = sums;
-    __syncthreads();
-    if (warp() >= 2 || column >= columns.count) continue;
-    double& total = columns.totals[blockIdx.y * columns.count + column][warp()];
-    for (int w = 0; w < kWarps; ++w) total += of_warp[w][lane()][warp()];
-  }
+  // A team of threads sums a column in float64.
+  const Team team{kThreads / Edge};
+  const int column = first_column + team.index();
+  Pack<double, 2> sums{};
+  each_loaded<8>(team.rank(), Edge, team.size, [&](int r) { return columns.is_member(row + r, column); },
+      [&](int r, bool is_member) {
+        const double ua = memory.results.products.view().at(r, team.index());
+        sums += {is_member ? 2 * ua : 0, ua + (is_member ? memory.results.sums[r][0] : 0)};
+      });
+  team.reduce(sums);
+  if (team.rank() == 0 && column < columns.count) columns.totals[blockIdx.y * columns.count + column] += sums;
 }
 
 // A thread owns a column.
 template <class F, class T>
 __global__ void __launch_bounds__(kThreads)
-    finish_columns(const __grid_constant__ Call<T> call,
-                   const __grid_constant__ Columns<F> columns) {
+    finish_columns(const __grid_constant__ Call<T> call, const __grid_constant__ Columns<F> columns) {
   const Index column = Index(blockIdx.x) * kThreads + threadIdx.x;
   const double unit = call.constants->gives_nan ? NAN : call.constants->mmd_unit;
   for (int which = 0; which < 2 && column < columns.count; ++which) {
@@ -135,43 +127,39 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class F>
+template <class F, int Edge>
 class ColumnSum {
  public:
   using T = typename F::Scalar;
 
-  ColumnSum(const Call<T>& call, const ColumnArgs& args, const Stream& stream, Arena& arena)
-      : packed_(call, true, false, arena),
-        panels_(call, packed_.rows, stream, arena),
-        columns_{args, {}, 0, nullptr} {
-    columns_.packed = columns_.packed.take(
-        arena, lesser<Index>(panels_.edge(), call.batch.total_rows()), args.count);
-    columns_.row_blocks = panels_.edge() / kStripBlockRows;
+  ColumnSum(const Call<T>& call, const Survey& survey, const ColumnArgs& args, const Stream& stream, Arena& arena)
+      : packed_(call, survey.problem, Edge, false, arena),
+        panels_(call, packed_, stream, arena),
+        columns_{args, {}, packed_.row_at, panels_.edge() / Edge, nullptr} {
+    columns_.packed = columns_.packed.take(arena, panels_.edge(), args.count);
     columns_.totals = arena.take<Pack<double, 2>>(columns_.row_blocks * args.count);
   }
 
-  void launch(const Call<T>& call, const Stream& stream) const {
-    const Index rows = call.batch.total_rows();
+  void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
     const auto blocks_for = [](Index threads) { return unsigned(ceil_div(threads, kThreads)); };
-    stream.launch(start_columns<F, T>, blocks_for(columns_.row_blocks * columns_.count), kThreads,
-                  call, columns_);
-    packed_.launch(call, stream);
+    packed_.launch(call, survey, stream);
+    stream.launch(start_columns<F, T>, blocks_for(columns_.row_blocks * columns_.count), kThreads, call, columns_);
     int packed_from = -1;
-    panels_.template launch<KernelReduction>(call, packed_, stream, [&](const Panel<F>& panel) {
+    panels_.each(call.plan, [&](const Panel<F, Edge>& panel) {
       if (packed_from != panel.columns.begin)
-        stream.launch(pack_members<F>, columns_.packed.rows, kThreads, columns_, rows,
-                      panel.columns.begin);
+        stream.launch(pack_members<F>, panel.columns.size(), kThreads, columns_, panel.columns.begin);
       packed_from = panel.columns.begin;
-      const dim3 grid(unsigned(ceil_div(columns_.count, kStripColumns<F>)),
-                      panel.rows.parts(kStripBlockRows));
-      stream.launch_with<ColumnMemory<F>>(multiply_columns<F, T>, grid, panel, columns_, rows);
+      launch_forward<KernelReduction<F, Edge>>(call, packed_, panels_, panel, {}, stream);
+      stream.launch(mend_close_pairs<F, Edge, T>, 2 * stream.multiprocessors, kThreads, call, packed_, panel);
+      const dim3 grid(unsigned(ceil_div(columns_.count, Edge)), panel.rows.size() / Edge);
+      stream.launch_with<typename ColumnProduct<F, Edge>::Memory>(multiply_columns<F, Edge, T>, grid, panel, columns_);
     });
     stream.launch(finish_columns<F, T>, blocks_for(columns_.count), kThreads, call, columns_);
   }
 
  private:
   Packed<F> packed_;
-  Panels<F> panels_;
+  Panels<F, Edge> panels_;
   Columns<F> columns_;
 };
 

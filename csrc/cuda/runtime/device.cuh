@@ -8,6 +8,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "common/kernels.h"
 #include "cuda/entry_points.h"
@@ -18,6 +19,9 @@
 namespace dstl::cuda {
 
 constexpr int kWarp = 32, kThreads = 256, kWarps = kThreads / kWarp;
+constexpr int kMostWarps = 16;  // of any block
+
+inline int knob(const char* name, int value) { const char* x = getenv(name); return x ? atoi(x) : value; }
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -85,6 +89,22 @@ struct Arena {
 DSTL_DEVICE int lane() { return threadIdx.x % kWarp; }
 DSTL_DEVICE int warp() { return threadIdx.x / kWarp; }
 DSTL_DEVICE int warps() { return blockDim.x / kWarp; }
+
+// Calls use(i, load(i)) for i = first, first + step and so on below `end`. A run of loads is issued
+// before the first of them is used, so their latencies overlap. An unrolled loop does not promise
+// that: its loads wait for the stores before them, and its last iterations run one by one.
+template <int Run, class Counter = int, class Load, class Use>
+DSTL_DEVICE void each_loaded(std::common_type_t<Counter> first, std::common_type_t<Counter> end, std::common_type_t<Counter> step, Load load, Use use) {
+  DSTL_NO_UNROLL
+  for (Counter i = first; i < end; i += Run * step) {
+    decltype(load(i)) loaded[Run];
+    DSTL_UNROLL
+    for (int r = 0; r < Run; ++r) loaded[r] = load(i + r * step < end ? i + r * step : i);
+    DSTL_UNROLL
+    for (int r = 0; r < Run; ++r)
+      if (i + r * step < end) use(i + r * step, loaded[r]);
+  }
+}
 
 DSTL_DEVICE float widen(__half value) { return __half2float(value); }
 DSTL_DEVICE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backends.convlstm import ConvLstmArgs
-from ...backends.interface import Backend
+from ...backends.interface import Backend, accumulation_dtype
 from ...backends.reference import convlstm as reference
 from ...backends.selection import select
 from ...backends.torch_compat import bare_apply
@@ -40,6 +40,18 @@ def _regroup(*arguments: Any) -> tuple[Any, ...]:
     return ConvLstmArgs(*arguments[:_FIELDS]), *arguments[_FIELDS:]
 
 
+def _recorded(*arguments: Any) -> tuple[Any, ...]:
+    """An operator's arguments, regrouped and in the dtype of the weights.
+
+    A recorded program holds only the casts that its example needed, and under autocast its input
+    can come in another dtype.
+    """
+    layer = ConvLstmArgs(*arguments[:_FIELDS])
+    dtype, attention = layer.weight_ih.dtype, layer.attention
+    layer, *others = _regroup(*[x.to(dtype) if isinstance(x, Tensor) else x for x in arguments])
+    return layer._replace(attention=attention.to(accumulation_dtype(dtype))), *others
+
+
 def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     *tensors, ctx.stride, ctx.with_tape = inputs
     hiddens, _, *tape = output
@@ -60,7 +72,7 @@ def _backward(
     if needs_reference_backward(given):
 
         def plain(*views: Any) -> tuple[Tensor, Tensor]:
-            return reference.layer(*_regroup(*views, ctx.stride))
+            return reference.layer(*_recorded(*views, ctx.stride))
 
         return reference_backward(plain, tensors, (output, cell)) + others
     if not ctx.with_tape:  # the graph was traced on tensors that needed no gradient
@@ -103,14 +115,14 @@ _LAYER = (
 )
 define_operator(
     f"sequence_forward({_LAYER}, bool with_tape) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *given: tuple(select(given[0].device).layer_forward(*_regroup(*given))),
-    lambda *given: tuple(ConvLstmArgs(*given[:_FIELDS]).empty_results(given[-1])),
+    lambda *given: tuple(select(given[0].device).layer_forward(*_recorded(*given))),
+    lambda *given: tuple(_recorded(*given)[0].empty_results(given[-1])),
 )
 define_operator(
     f"sequence_backward({_LAYER}, Tensor output, Tensor gates, Tensor cells,"
     " Tensor output_gradient, Tensor? cell_gradient, bool input_wanted)"
     f" -> ({', '.join(['Tensor'] * _TENSORS)})",
-    lambda *given: tuple(select(given[0].device).layer_backward(*_regroup(*given))),
-    lambda *given: tuple(ConvLstmArgs(*given[:_FIELDS]).empty_gradients(given[-1])),
+    lambda *given: tuple(select(given[0].device).layer_backward(*_recorded(*given))),
+    lambda *given: tuple(_recorded(*given)[0].empty_gradients(given[-1])),
 )
 torch.library.register_autograd("dstl_ops::sequence_forward", _backward, setup_context=_setup)

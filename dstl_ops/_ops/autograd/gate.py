@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.interface import Backend
+from ...backends.interface import Backend, accumulation_dtype
 from ...backends.reference import convlstm as reference
 from ...backends.selection import select
 from ...backends.torch_compat import bare_apply
@@ -22,8 +22,24 @@ from .routing import (
 )
 
 
+def _promoted(gates: Tensor, cell: Tensor, weight: Tensor, *upstream: Any) -> tuple[Any, ...]:
+    """In the dtypes that a back end takes.
+
+    The operators need this too. A recorded program holds only the casts that its example needed,
+    and under autocast its gates can come in another dtype than its cell.
+    """
+    dtype = gates.dtype
+    if cell.dtype is not dtype:
+        dtype = torch.promote_types(dtype, cell.dtype)
+        gates, cell = gates.to(dtype), cell.to(dtype)
+    if weight.dtype is not accumulation_dtype(dtype):
+        weight = weight.to(accumulation_dtype(dtype))
+    return gates, cell, weight, *[x if x is None else x.to(dtype) for x in upstream]
+
+
 def step(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     """From the gates, the cell and the attention's weight to the hidden state and the next cell."""
+    inputs = _promoted(*inputs)
     hidden, cell = (
         call(_ROUTES, inputs, *inputs) if inputs[0].shape[0] != 0 else reference.step(*inputs)
     )
@@ -43,7 +59,7 @@ def _backward(
     if not given:
         return (None,) * len(inputs)
     if needs_reference_backward(given):
-        return reference_backward(reference.step, inputs, (hidden, cell))
+        return reference_backward(lambda *x: reference.step(*_promoted(*x)), inputs, (hidden, cell))
     gates, previous_cell, weight = inputs
     hidden = torch.zeros_like(given[0]) if hidden is None else hidden
     if backend is None or needs_operator(given):
@@ -73,13 +89,15 @@ _ROUTES = Routes(
 _INPUTS = "Tensor gates, Tensor cell, Tensor weight"
 define_operator(
     f"step_forward({_INPUTS}) -> (Tensor, Tensor)",
-    lambda *arguments: select(arguments[0].device).step_forward(*arguments),
-    lambda gates, cell, weight: (cell.new_empty(cell.shape), cell.new_empty(cell.shape)),
+    lambda *arguments: select(arguments[0].device).step_forward(*_promoted(*arguments)),
+    lambda *arguments: tuple(
+        _promoted(*arguments)[1].new_empty(arguments[1].shape) for _ in range(2)
+    ),
 )
 define_operator(
     f"step_backward({_INPUTS}, Tensor hidden_gradient, Tensor? cell_gradient)"
     " -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: select(arguments[0].device).step_backward(*arguments),
-    lambda *arguments: tuple(x.new_empty(x.shape) for x in arguments[:3]),
+    lambda *arguments: select(arguments[0].device).step_backward(*_promoted(*arguments)),
+    lambda *arguments: tuple(x.new_empty(x.shape) for x in _promoted(*arguments[:3])),
 )
 torch.library.register_autograd("dstl_ops::step_forward", _backward, setup_context=_setup)

@@ -41,7 +41,9 @@ def call(
     if needs_operator(tensors):
         if torch.onnx.is_in_onnx_export():
             return routes.reference(*arguments)
-        return routes.operator(needs_gradient(tensors), *arguments)
+        # torch.jit.trace checks its graph against one traced under no_grad.
+        is_traced = not torch.compiler.is_compiling() and torch_compat.under_jit_trace()
+        return routes.operator(needs_gradient(tensors) and not is_traced, *arguments)
     backend = backend or select(tensors[0].device)
     if backend is REFERENCE:
         return routes.reference(*arguments)

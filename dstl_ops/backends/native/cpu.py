@@ -132,9 +132,9 @@ class CpuBackend(NativeBackend):
             layer.stride,
             layer.attention.shape[2],
         )
-        *values, gates, cells = addresses((*layer[:7], *results))
-        code = DTYPE_CODES[layer.input.dtype]
-        arguments = sizes, code, values, addresses(gradients), gates, cells
+        dtype = layer.input.dtype
+        *values, gates, cells = addresses(dtype, *layer[:7], *results)
+        arguments = sizes, DTYPE_CODES[dtype], values, addresses(dtype, *gradients), gates, cells
         return bool(self.kernels.layer(arguments, torch.get_num_threads()))
 
 

@@ -2,14 +2,22 @@
 
 import importlib
 from abc import abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, empty_like
 
-from ..interface import DTYPE_CODES, Backend, Features, Operands, Plan, UnavailableError
+from ..interface import (
+    DTYPE_CODES,
+    Backend,
+    Features,
+    Operands,
+    Plan,
+    UnavailableError,
+    accumulation_dtype,
+)
 
 
 def import_extension(name: str, remedy: str) -> ModuleType:
@@ -30,29 +38,45 @@ def plan_tuple(plan: Plan) -> tuple[int, ...]:
     return algorithm, precision, flag, is_retry, rank, ranks
 
 
+def address(x: Tensor, dtype: torch.dtype) -> int:
+    """A kernel cannot see a tensor's dtype, and with the wrong one would run past its end."""
+    if x.dtype is not dtype:
+        raise TypeError(f"a kernel takes this {list(x.shape)} tensor in {dtype}, but got {x.dtype}")
+    return x.data_ptr()
+
+
+def addresses(dtype: torch.dtype, *tensors: Tensor | None) -> list[int]:
+    """Null for a tensor that is absent or empty."""
+    return [0 if x is None or x.numel() == 0 else address(x, dtype) for x in tensors]
+
+
 def batch_tuple(features: Features, operands: Operands, results: list[Tensor]) -> tuple[Any, ...]:
-    layers = []
+    layers, wide = [], accumulation_dtype(features[0].dtype)
     for i in range(0, len(features), 2):
         source, target = features[i], features[i + 1]
+        (rows, width), dtype = source.shape, source.dtype
+        if i > 0 and accumulation_dtype(dtype) is not wide:
+            raise TypeError("a kernel takes either all layers in float64, or none")
         source_out = target_out = 0
         if len(results) > 1:
-            source_out, target_out = results[i + 1].data_ptr(), results[i + 2].data_ptr()
-        (rows, width), code = source.shape, DTYPE_CODES[source.dtype]
-        layers.append((source.data_ptr(), target.data_ptr(), source_out, target_out, width, code))
+            source_out, target_out = address(results[i + 1], wide), address(results[i + 2], wide)
+        inputs = source.data_ptr(), address(target, dtype)
+        layers.append((*inputs, source_out, target_out, width, DTYPE_CODES[dtype]))
     labels, probabilities, weights, bandwidths = operands
     of_weights = (0, 0, 0, 0, 0)
     if labels is not None and probabilities is not None:
         columns, code = probabilities.shape[1], DTYPE_CODES[probabilities.dtype]
-        of_weights = labels.data_ptr(), probabilities.data_ptr(), 0, columns, code
+        of_weights = address(labels, torch.int64), probabilities.data_ptr(), 0, columns, code
     elif weights is not None:
-        of_weights = 0, 0, weights.data_ptr(), weights.shape[1], 0
-    of_bandwidths = 0 if bandwidths is None else bandwidths.data_ptr()
+        of_weights = 0, 0, address(weights, torch.float64), weights.shape[1], 0
+    of_bandwidths = 0 if bandwidths is None else address(bandwidths, torch.float64)
     return rows, target.shape[0], layers, of_weights, of_bandwidths, results[0].data_ptr()
 
 
-def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    """Null for a tensor that is absent or empty."""
-    return [0 if x is None else x.data_ptr() for x in tensors]
+def _step_addresses(dtype: torch.dtype, *tensors: Any) -> list[int]:
+    """As csrc's StepTensors has them. The third is the attention's weight."""
+    weight = address(tensors[2], accumulation_dtype(dtype))
+    return [*addresses(dtype, *tensors[:2]), weight, *addresses(dtype, *tensors[3:])]
 
 
 class NativeBackend(Backend):
@@ -64,7 +88,7 @@ class NativeBackend(Backend):
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         gates, cell, weight = gates.contiguous(), cell.contiguous(), weight.contiguous()
         outputs = empty_like(cell), empty_like(cell)
-        values = addresses((gates, cell, weight, *outputs))
+        values = _step_addresses(cell.dtype, gates, cell, weight, *outputs)
         self.launch_step(((*cell.shape, weight.shape[2]), DTYPE_CODES[cell.dtype], values, [0] * 5))
         return outputs
 
@@ -79,10 +103,8 @@ class NativeBackend(Backend):
         gates, cell, weight = gates.contiguous(), cell.contiguous(), weight.contiguous()
         upstream = contiguous(hidden_gradient, cell_gradient)
         found = empty_like(gates), empty_like(cell), empty_like(weight)
-        values, gradients = (
-            addresses((gates, cell, weight, None, None)),
-            addresses((*found, *upstream)),
-        )
+        values = _step_addresses(cell.dtype, gates, cell, weight, None, None)
+        gradients = _step_addresses(cell.dtype, *found, *upstream)
         self.launch_step(
             ((*cell.shape, weight.shape[2]), DTYPE_CODES[cell.dtype], values, gradients)
         )

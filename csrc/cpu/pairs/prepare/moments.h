@@ -112,7 +112,7 @@ Moments find_moments(const Problem& problem, const Batch& batch, int l, bool spl
   const auto centre = [&](bool is_needed) {
     return is_needed ? Centre<T>{scratch.take<T>(padded), scratch.take<T>(padded)} : Centre<T>{};
   };
-  const bool has_coral = problem.coral_weight != 0, is_radial = problem.kernel[l].is_radial();
+  const bool has_coral = problem.coral_weight != 0, is_radial = problem.is_radial(l);
   const Features<T> features = result = {
       &batch, &batch.layer[l], width, centre(true), {centre(has_coral), centre(has_coral)}};
 

@@ -1,37 +1,106 @@
-// The second kernel of a panel, which multiplies its slopes into the gradient.
+// The second kernel of a panel, which multiplies its slopes G into the gradient. For row i of group g,
 //
-// A block owns 128 rows and a strip of their features. Its warps read their slopes straight into
-// registers, and share the partners' residuals. Off the diagonal a panel serves twice: its rows
-// have its columns for partners, and its columns its rows.
+//     Σ_j G_ij (z_i − z_j) = r_i Σ_h S_ih + Σ_h S_ih (μ_g − μ_h) − Σ_j G_ij r_j,
+//
+// where S_ih sums G_ij over the rows j of group h. That holds for any set of partners, so a block
+// finishes its panel's part by itself, and adds it straight to the caller's gradient.
 #pragma once
 
-#include "cuda/pairs/gradient/strip.cuh"
-#include "cuda/pairs/tiling.cuh"
+#include "cuda/pairs/gradient/product.cuh"
 
 namespace dstl::cuda {
 
-// The grid's axes are the strips of features, the blocks of rows, and the splits of the partners.
-template <class F, class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
-    pair_gradient(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
-                  const __grid_constant__ Panel<F> panel, int l) {
-  if (call.is_idle()) return;
-  auto& memory = ptx::shared_memory<GradientMemory<F>>();
-  const int past_rows = int(blockIdx.y) - panel.rows.parts(kStripBlockRows);
-  const int first = past_rows < 0 ? panel.rows.begin + blockIdx.y * kStripBlockRows
-                                  : panel.columns.begin + past_rows * kStripBlockRows;
-  const Span partners =
-      (past_rows < 0 ? panel.columns : panel.rows).part(blockIdx.z, gridDim.z, kPatchColumns);
-  const int row = first + warp() * kPatchRows, feature = blockIdx.x * kStripColumns<F>;
-  const bool has_rows = row < packed.rows;
-
-  GradientStrip<F> gradient(call, packed, l, blockIdx.z, row, feature, memory);
-  const Matrix<F> residuals = packed.layer[l].residuals.from(partners.begin, feature);
-  memory.stream(residuals, partners.size(), [&](int offset, const Matrix<F>& slab) {
-    const int partner = partners.begin + offset;
-    if (has_rows) gradient.add(panel.load_symmetric(l, row, partner), partner, slab);
+// Adds a quad to the gradient of row i from feature k on, or else overwrites that.
+template <class T>
+DSTL_DEVICE void store_gradient(const Call<T>& call, int l, int i, int k, const Quad<T>& quad, bool adds) {
+  const int width = int(call.batch.layer[l].width);
+  call.gradient(l, i, [&](auto* row) {
+    using Out = std::remove_pointer_t<decltype(row)>;
+    if (width % 4 == 0 && reinterpret_cast<std::uintptr_t>(row) % 16 == 0) {
+      Quad<Out>& to = *reinterpret_cast<Quad<Out>*>(row + k);
+      const Quad<Out> before = adds ? to : Quad<Out>{};
+      to = {Out(before[0] + quad[0]), Out(before[1] + quad[1]), Out(before[2] + quad[2]), Out(before[3] + quad[3])};
+      return;
+    }
+    DSTL_UNROLL
+    for (int e = 0; e < 4; ++e)
+      if (k + e < width) row[k + e] = Out((adds ? row[k + e] : 0) + quad[e]);
   });
-  if (has_rows) gradient.flush();
+}
+
+template <class F, int Edge, class T>
+DSTL_DEVICE void finish_gradient(const Call<T>& call, const Packed<F>& packed, int l, int first, int feature,
+                                 typename PanelProduct<F, Edge>::Results& results, bool adds) {
+  using Quads = TileQuads<Edge>;
+  const auto& layer = packed.layer[l];
+  const LayerConstants<T>& constants = call.constants->layer[l];
+  const int k = feature + Quads::column(), groups = layer.groups->count;
+  if (k >= call.batch.layer[l].width) return;
+  // The polynomial's gradient has no term in the row itself, and CORAL's slopes sum to zero.
+  const bool has_own_term = call.constants->has_mmd && constants.is_radial;
+  const T operand_unit = layer.groups->operand_unit, scale = constants.scale, unit = constants.gradient_unit;
+  const auto centre = [&](int group) {
+    return *reinterpret_cast<const Quad<T>*>(layer.centres + Index(group) * layer.residuals.columns + k);
+  };
+
+  struct Own {
+    Quad<T> residual;
+    int row;
+  };
+  each_loaded<4>(0, Quads::kPerThread, 1,
+      [&](int q) {
+        const int position = first + Quads::row(q);
+        return Own{F::load_quad(layer.residuals, position, k), packed.row_at[position]};
+      },
+      [&](int q, const Own& own) {
+        if (own.row < 0) return;
+        const T* const sums = results.sums[Quads::row(q)];
+        T sum = has_own_term ? sums[0] : 0;
+        Quad<T> between_groups{};
+        if (groups > 1) {
+          const Quad<T> own_centre = centre(layer.group_at[first + Quads::row(q)]);
+          sum = 0;
+#pragma unroll 2
+          for (int h = 0; h < groups; ++h) {
+            const Quad<T> other = centre(h);
+            sum += sums[h];
+            DSTL_UNROLL
+            for (int e = 0; e < 4; ++e) between_groups[e] += (own_centre[e] - other[e]) * scale * sums[h];
+          }
+        }
+        Quad<T> gradient = results.products.view().quad(Quads::row(q), Quads::column());
+        DSTL_UNROLL
+        for (int e = 0; e < 4; ++e)
+          gradient[e] = ((sum * own.residual[e] - gradient[e]) * operand_unit + between_groups[e]) * unit;
+        store_gradient(call, l, own.row, k, gradient, adds);
+      });
+}
+
+template <int Edge>
+DSTL_SHARED int strips_of(const FeaturePair& layer) {
+  return int(ceil_div(layer.width, Edge));
+}
+
+// The grid's axes are the strips of all layers' features, the blocks of owners, and the splits of the
+// partners. The rows before `written` already hold part of their gradient.
+template <class F, int Edge, class T>
+__global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
+    pair_gradient(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
+                  const __grid_constant__ Panel<F, Edge> panel, const SplitK<T> split, int written) {
+  if (call.is_idle()) return;
+  auto& memory = ptx::shared_memory<typename PanelProduct<F, Edge>::Memory>();
+  int l = 0, strip = blockIdx.x;
+  while (strip >= strips_of<Edge>(call.batch.layer[l])) strip -= strips_of<Edge>(call.batch.layer[l++]);
+  const auto& layer = packed.layer[l];
+  const int owner = blockIdx.y * Edge, first = panel.position_of(owner), feature = strip * Edge;
+  const Span partners = panel.partners_of(owner).part(blockIdx.z, split.count, Edge);
+
+  PanelProduct<F, Edge> product;
+  product.add(memory, panel, l, first, partners, layer.residuals.from(partners.begin, feature),
+              layer.groups->count > 1 ? layer.group_at : nullptr);
+  if (!split.gather(blockIdx.y * gridDim.x + blockIdx.x, blockIdx.z, product.total)) return;
+  product.park(memory.results);
+  finish_gradient<F, Edge>(call, packed, l, first, feature, memory.results, first < written);
 }
 
 }  // namespace dstl::cuda

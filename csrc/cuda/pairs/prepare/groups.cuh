@@ -1,146 +1,164 @@
-// Finds centres for the groups of a layer whose classes have collapsed. A block serves a layer.
+// Finds centres for clusters so tight that their pairs would be close: see close_limit_of_row.
 //
-// It compares a sample of the rows in a sample of the features. A row with enough near neighbours
-// becomes a pivot, unless an earlier pivot covers it. The pivots are then compared in all features,
-// and those that stand apart become centres. Spread-out features have none, and keep only group 0.
+// One block compares a sample of the rows in a sample of the features. A row with enough close
+// neighbours becomes a pivot, unless an earlier pivot covers it. Most batches have none, trained
+// ones included, and keep only group 0 about the mean. Whichever centre a row is given, the result
+// is right: a poor one only leaves more pairs close.
 #pragma once
 
-#include "cuda/pairs/call.cuh"
+#include "cuda/pairs/prepare/moments.cuh"
 
 namespace dstl::cuda {
 
+struct Pivots {
+  int groups;
+  int row[MAX_GROUPS];  // of each group but 0. Without such a group, row[1] is any sampled row
+  double mean_norm;     // of the sample about its own mean, scaled up to all features
+};
+
+// Pairs of a row that are nearer than this are close: their distance from products has lost too many
+// digits. `norm` is the row's squared distance from its centre, and its partner's is about the same
+// wherever that matters. Past the kernel's reach no digit counts.
+template <class T>
+DSTL_DEVICE T close_limit_of_row(T norm, bool is_smooth, T narrowest, T reach) {
+  const T norms = 2 * norm, limit = norms * T(is_smooth ? SMOOTH_CLOSE_FRACTION : CLOSE_FRACTION);
+  const bool is_narrow = norms * T(1 / NARROW_KERNEL_RATIO) > narrowest;
+  return is_narrow ? lesser(norms * T(NARROW_CLOSE_FRACTION), limit + reach) : limit;
+}
+
 template <class T>
 class PivotSearch {
-  static constexpr int kRows = GROUP_SAMPLE_ROWS, kFeatures = GROUP_SAMPLE_FEATURES;
-  static_assert(kRows == 2 * kWarp, "a row's neighbours are the bits of two ballots");
+  static constexpr int kRows = GROUP_SAMPLE_ROWS, kFeatures = kWarp;
+  static constexpr int kSurveyWarps = kSurveyThreads / kWarp, kOwnRows = kRows / kSurveyWarps;
+  static_assert(kRows == 2 * kWarp && kOwnRows == 4, "a warp compares a quad of rows in two ballots");
 
  public:
+  // The whole block calls this.
+  static DSTL_DEVICE void run(const Call<T>& call, const Problem& problem, int l, Pivots& pivots) {
+    __shared__ Memory memory;
+    PivotSearch search(call, memory, l);
+    search.take_sample();
+    search.find_neighbours(problem.kernel[l]);
+    __syncthreads();
+    if (warp() == 0) search.choose_pivots(pivots);
+  }
+
+ private:
   struct Memory {
-    float sample[kRows][kFeatures + 1];  // the padding spreads a column over the banks
+    alignas(16) float sample[kFeatures][kRows + 4];
+    T sum[kSurveyWarps][kFeatures];
     std::uint64_t neighbours[kRows];
-    Index pivot[MAX_GROUPS];  // the row of each candidate but 0, which is the mean
-    T separation[MAX_GROUPS][MAX_GROUPS];
-    int candidates, groups, candidate_of[MAX_GROUPS];
   };
 
   DSTL_DEVICE PivotSearch(const Call<T>& call, Memory& memory, int l)
       : call_(call),
         memory_(memory),
         l_(l),
-        width_(call.batch.layer[l].width),
         rows_(int(lesser<Index>(kRows, call.batch.total_rows()))),
-        features_(int(lesser<Index>(kFeatures, width_))) {}
+        features_(int(lesser<Index>(kFeatures, call.batch.layer[l].width))) {}
 
-  DSTL_DEVICE void take_sample() const {
-#pragma unroll 4
-    for (int at = threadIdx.x; at < kRows * kFeatures; at += kThreads) {
-      const int s = at / kFeatures, f = at % kFeatures;
-      const Index k = f * width_ / features_;
-      const bool is_real = s < rows_ && f < features_;
-      memory_.sample[s][f] = is_real ? call_.residual(l_, 0, k, call_.feature(l_, row(s), k)) : 0;
-    }
+  DSTL_DEVICE int row(int s) const {
+    return rows_ < kRows ? lesser(s, rows_ - 1) : int(s * call_.batch.total_rows() / kRows);
   }
 
-  DSTL_DEVICE void find_neighbours() const {
-    for (int s = warp(); s < rows_; s += kWarps) {
-      std::uint64_t near = 0;
-      for (int first = 0; first < kRows; first += kWarp) {
-        float distance = 0, norms = 0;
-        for (int f = 0; f < features_; ++f) {
-          const float a = memory_.sample[s][f], b = memory_.sample[first + lane()][f];
-          distance += (a - b) * (a - b);
-          norms += a * a + b * b;
-        }
-        near |= std::uint64_t(__ballot_sync(~0u, distance < float(GROUP_RADIUS / 2) * norms))
-                << first;
+  // A lane takes a feature. The sample is centred, and scaled so that its squares stay in range.
+  DSTL_DEVICE void take_sample() {
+    const Index width = call_.batch.layer[l_].width;
+    const Index k = features_ < kFeatures ? lesser<Index>(lane(), width - 1) : lane() * width / kFeatures;
+    Quad<T> own;
+    with_dtype<T>(call_.batch.layer[l_].dtype, [&](auto* type) {
+      DSTL_UNROLL
+      for (int i = 0; i < kOwnRows; ++i) own[i] = widen(call_.row(type, l_, row(kOwnRows * warp() + i))[k]);
+    });
+    memory_.sum[warp()][lane()] = (own[0] + own[1]) + (own[2] + own[3]);
+    __syncthreads();
+    T mean = 0, largest = FLT_MIN;
+    DSTL_UNROLL
+    for (int w = 0; w < kSurveyWarps; ++w) mean += memory_.sum[w][lane()] / kRows;
+    DSTL_UNROLL
+    for (int i = 0; i < kOwnRows; ++i) {
+      own[i] = lane() < features_ ? own[i] - mean : 0;
+      largest = greater(magnitude(own[i]), largest);
+    }
+    largest = block_reduce(largest, Max{});
+    const T inverse = 1 / largest;
+    float squares = 0;
+    DSTL_UNROLL
+    for (int i = 0; i < kOwnRows; ++i) {
+      const float value = memory_.sample[lane()][kOwnRows * warp() + i] = float(own[i] * inverse);
+      squares += value * value;
+    }
+    mean_norm_ = block_reduce(squares) / kRows;
+    unit_ = double(largest) * largest * (float(width) / features_);
+  }
+
+  DSTL_DEVICE void find_neighbours(const Kernel& kernel) const {
+    Quad<float> distance[2] = {}, norm{};
+#pragma unroll 8
+    for (int f = 0; f < kFeatures; ++f) {
+      const float* const values = memory_.sample[f];
+      const Quad<float> own = reinterpret_cast<const Quad<float>*>(values)[warp()];
+      DSTL_UNROLL
+      for (int i = 0; i < kOwnRows; ++i) {
+        const float low = own[i] - values[lane()], high = own[i] - values[kWarp + lane()];
+        distance[0][i] += low * low;
+        distance[1][i] += high * high;
+        norm[i] += own[i] * own[i];
       }
-      if (lane() == 0) memory_.neighbours[s] = near;
+    }
+
+    // The bandwidth is not yet known, so the sample stands in for the batch.
+    const double given = kernel.bandwidth == TENSOR_BANDWIDTH ? call_.batch.bandwidths[l_] : kernel.bandwidth;
+    const float bandwidth = given > 0 ? float(given / unit_) : 2 * mean_norm_;
+    const float narrowest = kernel.traits.has_width ? float(kernel.least_scale) * bandwidth : HUGE_VALF;
+    const float reach = sizeof(T) == 4 ? float(kernel.traits.reach * kernel.most_scale) * bandwidth : HUGE_VALF;
+    DSTL_UNROLL
+    for (int i = 0; i < kOwnRows; ++i) {
+      // So few features give only a rough distance, hence the margin. 16-bit products need their
+      // centres sooner.
+      const float limit = close_limit_of_row(norm[i], kernel.traits.is_smooth, narrowest, reach);
+      const float least = call_.plan.precision == HALF_PRODUCTS ? float(GROUP_RADIUS) * norm[i] : 0;
+      const float radius = greater(least, lesser(1.5f * limit, 2 * norm[i] * float(NARROW_CLOSE_FRACTION)));
+      const unsigned low = __ballot_sync(~0u, distance[0][i] < radius);
+      const unsigned high = __ballot_sync(~0u, distance[1][i] < radius);
+      const std::uint64_t real_rows = ~std::uint64_t(0) >> (kRows - rows_);
+      if (lane() == 0)
+        memory_.neighbours[kOwnRows * warp() + i] = (std::uint64_t(high) << kWarp | low) & real_rows;
     }
   }
 
-  // One thread. A row is among its own neighbours.
-  DSTL_DEVICE void choose_pivots() const {
-    std::uint64_t covered = 0;
-    int count = 1;
-    for (int s = 0; s < rows_ && count < MAX_GROUPS; ++s) {
-      if (covered >> s & 1 || __popcll(memory_.neighbours[s]) <= GROUP_MIN_NEIGHBOURS) continue;
-      covered |= memory_.neighbours[s];
-      memory_.pivot[count++] = row(s);
+  // One warp. A row is among its own neighbours.
+  DSTL_DEVICE void choose_pivots(Pivots& pivots) const {
+    const auto crowded_from = [&](int first) {
+      const bool is_crowded = __popcll(memory_.neighbours[first + lane()]) > GROUP_MIN_NEIGHBOURS;
+      return std::uint64_t(__ballot_sync(~0u, is_crowded)) << first;
+    };
+    std::uint64_t left = crowded_from(0) | crowded_from(kWarp);
+    if (lane() != 0) return;
+    int groups = 1;
+    pivots.row[1] = row(rows_ / 2);
+    while (left != 0 && groups < MAX_GROUPS) {
+      const int s = lesser(__ffsll(left) - 1, rows_ - 1);
+      pivots.row[groups++] = row(s);
+      left &= (left - 1) & ~memory_.neighbours[s];
     }
-    memory_.candidates = count;
+    pivots.groups = groups;
+    pivots.mean_norm = mean_norm_ * unit_;
   }
-
-  // A warp takes a pair of candidates.
-  DSTL_DEVICE void measure_separations() const {
-    for (int a = 0, pair = 0; a < memory_.candidates; ++a)
-      for (int b = 0; b <= a; ++b) {
-        if (pair++ % kWarps != warp()) continue;
-        T sum = 0;
-        for (Index k = lane(); b < a && k < width_; k += kWarp) {
-          const T x = call_.feature(l_, memory_.pivot[a], k);
-          const T offset = b == 0 ? call_.residual(l_, 0, k, x)
-                                  : (x - call_.feature(l_, memory_.pivot[b], k)) *
-                                        call_.constants->layer[l_].scale;
-          sum += offset * offset;
-        }
-        sum = warp_sum(sum);
-        if (lane() == 0) memory_.separation[a][b] = memory_.separation[b][a] = sum;
-      }
-  }
-
-  // One thread.
-  DSTL_DEVICE void drop_crowded_pivots() const {
-    const auto& separation = memory_.separation;
-    int count = 0;
-    for (int a = 0; a < memory_.candidates; ++a) {
-      bool stands_apart = true;
-      for (int g = 0; g < count; ++g) {
-        const int b = memory_.candidate_of[g];
-        stands_apart &=
-            separation[a][b] > T(GROUP_SEPARATION) * (separation[a][0] + separation[b][0]);
-      }
-      if (stands_apart) memory_.candidate_of[count++] = a;
-    }
-    call_.groups[l_].count = memory_.groups = count;
-  }
-
-  DSTL_DEVICE void write_centres() const {
-    for (int g = 1; g < memory_.groups; ++g)
-      for (Index k = threadIdx.x; k < width_; k += kThreads)
-        call_.centre(l_, g, k) = {call_.feature(l_, memory_.pivot[memory_.candidate_of[g]], k), 0};
-    static_assert(MAX_GROUPS * MAX_GROUPS <= kThreads);
-    const int g = threadIdx.x / MAX_GROUPS, h = threadIdx.x % MAX_GROUPS;
-    if (g < memory_.groups && h < memory_.groups)
-      call_.groups[l_].separation[g][h] =
-          memory_.separation[memory_.candidate_of[g]][memory_.candidate_of[h]];
-  }
-
- private:
-  DSTL_DEVICE Index row(int s) const { return s * call_.batch.total_rows() / rows_; }
 
   const Call<T>& call_;
   Memory& memory_;
-  const int l_;
-  const Index width_;
-  const int rows_, features_;
+  const int l_, rows_, features_;
+  float mean_norm_;  // of the scaled sample
+  double unit_;      // from its squared distances to those of whole rows
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 1) find_groups(const __grid_constant__ Call<T> call) {
-  if (call.is_idle() || !call.constants->layer[blockIdx.x].is_radial) return;
-  __shared__ typename PivotSearch<T>::Memory memory;
-  const PivotSearch<T> search(call, memory, blockIdx.x);
-  search.take_sample();
-  __syncthreads();
-  search.find_neighbours();
-  __syncthreads();
-  if (threadIdx.x == 0) search.choose_pivots();
-  __syncthreads();
-  search.measure_separations();
-  __syncthreads();
-  if (threadIdx.x == 0) search.drop_crowded_pivots();
-  __syncthreads();
-  search.write_centres();
+// A few far outliers drag the mean away from all the other rows, which the sample does not show. Its
+// scatter is then far below the batch's, and any sampled row is a better centre.
+DSTL_DEVICE int count_groups(const Pivots& pivots, const Batch& batch, double scatter) {
+  constexpr double kOutlierRatio = 256;
+  const bool has_outliers = scatter > kOutlierRatio * pivots.mean_norm * batch.total_rows();
+  return greater(pivots.groups, has_outliers ? 2 : 1);
 }
 
 }  // namespace dstl::cuda

@@ -1,163 +1,301 @@
-// Turns the caller's rows into the operands of the products. A warp owns a row.
+// The second launch, which turns the caller's rows into the operands of the products.
 //
-// The row joins the group g with the nearest centre μ, and is stored as its residual r = z − μ_g.
-// With δ = μ_g − μ_h, its offset towards group h is A[h] = ‖r + δ‖² − ‖δ‖² / 2. The distance
-// between rows i and j is then A_i[g(j)] + A_j[g(i)] − 2 r_i · r_j, in which only residuals can
-// cancel.
+// A team of threads owns a row. The row joins the group g with the nearest centre μ, and is stored
+// as its residual r = z − μ_g. With E_i[h] = ‖z_i − μ_h‖², its distance from row j of group h is
+//
+//     E_i[h] + E_j[g] − ‖μ_g − μ_h‖² − 2 r_i · r_j,
+//
+// in which only residuals can cancel. Other blocks pack W meanwhile, and one finds the constants.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/gemm/product.cuh"
-#include "cuda/pairs/call.cuh"
-#include "cuda/pairs/gradient/sums.cuh"
+#include "cuda/pairs/prepare/survey.cuh"
 
 namespace dstl::cuda {
 
 template <class T>
-struct alignas(4 * sizeof(T)) RowFacts {
-  T norm;  // what closeness is judged against: about ‖r‖², or −∞ for a row that is never close
-  int group;
-  T weight_unit;  // what the row's stored weights must be multiplied by
-  T coral_weight;
+struct Groups {
+  int count;
+  T operand_unit;                        // from a stored residual back to units of z
+  T separation[MAX_GROUPS][MAX_GROUPS];  // ‖μ_g − μ_h‖², if there are several groups
 };
 
-// Rows are padded to whole patches, with rows that weigh nothing. Whatever is null is left out.
+// The arrays are indexed by position: see Call::interleaved_row. Rows that weigh nothing pad them to
+// whole tiles. CORAL's residuals are about their domain's mean, and have one group.
 template <class F>
 struct Packed {
   using T = typename F::Scalar;
 
   struct Layer {
-    Matrix<F> residuals;  // times the layer's operand_scale
-    RowFacts<T>* facts;
-    T* offsets;                // [group][row]
-    GradientSums<T> gradient;  // which packing clears
+    Matrix<F> residuals;
+    Groups<T>* groups;
+    T* norms;        // ‖r‖² as stored, or 0 under a kernel that is not radial
+    T* error_norms;  // what the error of a distance is in proportion to: about the same
+    // These are filled only if there are several groups.
+    int* group_at;
+    T* to_centres;  // E, [position][group]
+    T* centres;     // [group][feature], in the caller's units
   } layer[MAX_LAYERS];
-  Matrix<typename F::Fine> weights;  // W, whose units are among the facts of layer 0
   int rows;
+  int* row_at;  // null if the rows keep their order, and only the residuals are wanted
+  // W is `weights` times each row's unit. If it has one column, the units are all of it.
+  Matrix<typename F::Fine> weights;
+  T* weight_units;
+  // Memory that the pairs need zeroed.
+  Quad<int>* zeros;
+  Index zero_quads;
 
-  Packed(const Call<T>& call, bool with_facts, bool with_weights, Arena& arena)
-      : layer{}, weights{}, rows(int(round_up(call.batch.total_rows(), kPatchColumns))) {
+  // With `edge` 1 it is for covariances.
+  Packed(const Call<T>& call, const Problem& problem, int edge, bool with_weights, Arena& arena)
+      : layer{}, rows(int(round_up(call.batch.total_rows(), edge))), row_at{}, weights{}, weight_units{}, zeros{}, zero_quads(0) {
     for (int l = 0; l < call.batch.layers; ++l) {
-      layer[l].residuals = Matrix<F>::take(arena, rows, call.batch.layer[l].width);
-      if (!with_facts) continue;
-      layer[l].facts = arena.take<RowFacts<T>>(rows);
-      layer[l].offsets = arena.take<T>(Index(MAX_GROUPS) * rows);
+      Layer& own = layer[l];
+      own.residuals = Matrix<F>::take(arena, rows, call.batch.layer[l].width);
+      own.groups = arena.take<Groups<T>>(1);
+      if (problem.kernels == 0) continue;
+      own.norms = arena.take<T>(rows);
+      own.error_norms = arena.take<T>(rows);
+      own.group_at = arena.take<int>(rows);
+      own.to_centres = arena.take<T>(Index(rows) * MAX_GROUPS);
+      own.centres = arena.take<T>(Index(own.residuals.columns) * MAX_GROUPS);
     }
-    if (with_weights) weights = weights.take(arena, rows, call.weight_columns());
+    if (edge > 1) row_at = arena.take<int>(rows);
+    if (with_weights) weight_units = arena.take<T>(rows);
+    if (with_weights && problem.kernels > 0 && call.weight_columns() > 1)
+      weights = weights.take(arena, rows, call.weight_columns());
   }
 
-  void launch(const Call<T>& call, const Stream& stream) const;
+  void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const;
 };
 
-// Calls visit(k, the residual of feature k about a group's centre) for this lane's part of row i.
-template <class T, class Visit>
-DSTL_DEVICE void each_residual(const Call<T>& call, int l, int i, int group, Visit visit) {
-  with_dtype<T>(call.batch.layer[l].dtype, [&](auto* type) {
-    const auto* const row = call.row(type, l, i);
-    const int width = int(call.batch.layer[l].width);
-#pragma unroll 4
-    for (int k = lane(); k < width; k += kWarp) visit(k, call.residual(l, group, k, widen(row[k])));
-  });
-}
+// A thread takes about this many of a row's entries, which it loads together.
+constexpr int kPackRun = 8;
 
-// Lane h returns the squared distance from row i to the centre of group h.
-template <class T>
-DSTL_DEVICE T distance_to_centres(const Call<T>& call, int l, int i) {
-  T own = HUGE_VALF;
+// Calls visit(position, row or −1 for padding, whether the position exists) in every team at once,
+// so that they can all reduce. This is one of `blocks` blocks.
+template <class F, class T, class Visit>
+DSTL_DEVICE void each_position(const Call<T>& call, const Packed<F>& packed, Team team, int block, int blocks, Visit visit) {
   DSTL_NO_UNROLL
-  for (int h = 0; h < call.groups[l].count; ++h) {
-    T sum = 0;
-    each_residual(call, l, i, h, [&](int, T residual) { sum += residual * residual; });
-    sum = warp_sum(sum);
-    if (lane() == h) own = sum;
+  for (Index first = Index(block) * team.teams(); first < packed.rows; first += Index(blocks) * team.teams()) {
+    const int position = int(first) + team.index();
+    const bool is_real = position < call.batch.total_rows();
+    visit(position, !is_real ? -1 : packed.row_at ? call.interleaved_row(position) : position, position < packed.rows);
   }
-  return own;
-}
-
-template <class T>
-DSTL_DEVICE int nearest_lane(T distance) {
-  const T least = warp_reduce(distance, [](T a, T b) { return lesser(a, b); });
-  return warp_reduce(distance == least ? lane() : kWarp, [](int a, int b) { return lesser(a, b); });
-}
-
-// Stores a row's residual, and returns this lane's part of its squared norm as stored. That is
-// summed in float64, since an error in a norm would enter every distance of the row alike.
-template <class F, class T>
-DSTL_DEVICE double store_residual(const Call<T>& call, int l, const Matrix<F>& residuals, int i,
-                                  int group) {
-  const T scale = call.groups[l].operand_scale;
-  const int width = i < call.batch.total_rows() ? int(call.batch.layer[l].width) : 0;
-  double norm = 0;
-  if (width > 0)
-    each_residual(call, l, i, group, [&](int k, T residual) {
-      const T stored = F::store(residuals, i, k, residual * scale);
-      norm += stored * stored;
-    });
-  DSTL_NO_UNROLL
-  for (int k = width + lane(); k < residuals.columns; k += kWarp) F::store(residuals, i, k, 0);
-  return norm * call.groups[l].operand_unit * call.groups[l].operand_unit;
-}
-
-// Stores row i of W as fractions of its largest entry, and returns their unit. A row with a single
-// weight, as most estimators have, thus loses nothing to the format.
-template <class F, class T>
-DSTL_DEVICE T store_weights(const Call<T>& call, const Matrix<F>& weights, int i) {
-  constexpr T kTop = 1 << kTopExponent;
-  const Index columns = i < call.batch.total_rows() ? call.weight_columns() : 0;
-  T largest = 0;
-  DSTL_NO_UNROLL
-  for (int c = lane(); c < columns; c += kWarp)
-    largest = greater(magnitude(call.weight(i, c)), largest);
-  largest = warp_reduce(largest, [](T a, T b) { return greater(a, b); });
-  if (largest == 0) largest = 1;
-  DSTL_NO_UNROLL
-  for (int c = lane(); c < weights.columns; c += kWarp)
-    F::store(weights, i, c, c < columns ? call.weight(i, c) / largest * kTop : 0);
-  return largest / kTop;
-}
-
-template <class F, class T>
-__global__ void __launch_bounds__(kThreads, 3)
-    pack(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed) {
-  if (call.is_idle()) return;
-  const int l = blockIdx.y, i = blockIdx.x * kWarps + warp();
-  const bool is_real = i < call.batch.total_rows();
-  const auto& layer = packed.layer[l];
-  const Groups<T>& groups = call.groups[l];
-  const LayerConstants<T>& constants = call.constants->layer[l];
-  const Domain domain = call.batch.domain_of(i);
-
-  const T distance = is_real && layer.facts ? distance_to_centres(call, l, i) : 0;
-  const int group = call.constants->has_coral ? group_of(domain)
-                                              : lesser(nearest_lane(distance), groups.count - 1);
-  const double part_of_norm = store_residual(call, l, layer.residuals, i, group);
-  if (!layer.facts) return;
-  layer.gradient.clear(i);
-
-  // Distances are those between the rows as stored. Rounding then only moves each row a little.
-  const T norm = T(warp_sum(part_of_norm)), true_norm = __shfl_sync(~0u, distance, group);
-  if (lane() < groups.count) {
-    const T offset = (distance - true_norm) + norm - groups.separation[group][lane()] / 2;
-    // The padding lies far enough from all rows that no rounding makes a distance negative.
-    layer.offsets[Index(lane()) * packed.rows + i] = !constants.is_radial ? 0
-                                                     : is_real ? offset
-                                                               : T(4 * constants.scatter);
-  }
-
-  RowFacts<T> facts{-HUGE_VALF, group, 0, 0};
-  if (is_real && constants.is_radial) {
-    // A residual that is too small for the format has the error of a larger one.
-    const T least = F::kLeastPrecise * groups.operand_unit;
-    facts.norm = true_norm > 0 ? greater(norm, least * least * layer.residuals.columns) : 0;
-  }
-  if (l == 0 && packed.weights.data) facts.weight_unit = store_weights(call, packed.weights, i);
-  if (is_real && call.constants->has_coral)
-    facts.coral_weight = T(covariance_weight(call.batch, domain));
-  if (lane() == 0) layer.facts[i] = facts;
 }
 
 template <class F>
-void Packed<F>::launch(const Call<T>& call, const Stream& stream) const {
-  stream.launch(pack<F, T>, dim3(rows / kWarps, call.batch.layers), kThreads, call, *this);
+class LayerPacker {
+  using T = typename F::Scalar;
+
+ public:
+  DSTL_DEVICE LayerPacker(const Call<T>& call, const Survey& survey, const Packed<F>& packed, const Findings<T>& findings, int l)
+      : call_(call),
+        packed_(packed),
+        layer_(packed.layer[l]),
+        pivots_(survey.pivots + l),
+        l_(l),
+        width_(int(call.batch.layer[l].width)),
+        team_(Team::covering(ceil_div(width_, kPackRun), kThreads)),
+        is_coral_(survey.problem.kernels == 0),
+        is_radial_(survey.problem.is_radial(l)),
+        groups_(is_coral_ || !is_radial_ ? 1 : count_groups(*pivots_, call.batch, findings.scatter[l])),
+        scale_(findings.scale[l]),
+        scatter_(T(findings.scatter[l] * scale_ * scale_)),
+        // A row's own centre is no farther from it than the root of the scatter.
+        operand_(operand_scale<F>(std::sqrt(greater(scatter_, T(1e-20))))) {}
+
+  DSTL_DEVICE void run(int block, int blocks) const {
+    if (block == 0 && threadIdx.x == 0) {
+      layer_.groups->count = groups_;
+      layer_.groups->operand_unit = operand_.unit;
+    }
+    each_position(call_, packed_, team_, block, blocks, [&](int position, int row, bool exists) {
+      if (l_ == 0 && packed_.row_at && exists && team_.rank() == 0) packed_.row_at[position] = row;
+      with_dtype<T>(call_.batch.layer[l_].dtype, [&](auto* type) {
+        const int group = groups_ > 1 ? join_group(type, position, row, exists) : 0;
+        store_row(type, position, row, exists, group);
+      });
+    });
+  }
+
+ private:
+  // The padding lies so far from all rows that none of its pairs is close.
+  DSTL_DEVICE T padding_distance() const { return 8 * scatter_; }
+
+  template <class Input>
+  DSTL_DEVICE const Input* pivot(const Input* type, int group) const {
+    return call_.row(type, l_, group == 0 ? 0 : pivots_->row[lesser(group, groups_ - 1)]);
+  }
+  template <class Input>
+  DSTL_DEVICE T centre(const Input* pivot, int group, int k) const {
+    return group == 0 ? call_.mean(l_, kPooled, k).rounded : T(widen(pivot[k]));
+  }
+
+  // Writes E, and returns the nearest group. The pivots' own E are the separations.
+  template <class Input>
+  DSTL_DEVICE int join_group(const Input* type, int position, int row, bool exists) const {
+    const Input* const own = call_.row(type, l_, greater(row, 0));
+    const int as_pivot = pivot_number(row);
+    T least = HUGE_VALF;
+    int nearest = 0;
+    DSTL_NO_UNROLL
+    for (int first = 0; first < groups_; first += 4) {
+      const Input* const pivots[] = {pivot(type, first), pivot(type, first + 1), pivot(type, first + 2), pivot(type, first + 3)};
+      Quad<T> distance{};
+      each_loaded<4>(team_.rank(), width_, team_.size,
+          [&](int k) {
+            return Pack<T, 5>{centre(pivots[0], first, k), T(widen(pivots[1][k])), T(widen(pivots[2][k])), T(widen(pivots[3][k])), T(widen(own[k]))};
+          },
+          [&](int, const Pack<T, 5>& x) {
+            DSTL_UNROLL
+            for (int i = 0; i < 4; ++i) {
+              const T offset = (x[4] - x[i]) * scale_;
+              distance[i] += offset * offset;
+            }
+          });
+      team_.reduce(distance);
+      DSTL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int h = first + i;
+        if (h >= groups_) break;
+        if (distance[i] < least) least = distance[i], nearest = h;
+        if (!exists || team_.rank() != 0) continue;
+        layer_.to_centres[Index(position) * MAX_GROUPS + h] = row < 0 ? padding_distance() : distance[i];
+        if (as_pivot > 0) layer_.groups->separation[as_pivot][h] = distance[i];
+        if (as_pivot > 0 && h == 0) layer_.groups->separation[0][as_pivot] = distance[i];
+      }
+    }
+    if (position == 0 && team_.rank() == 0) layer_.groups->separation[0][0] = 0;
+    DSTL_NO_UNROLL
+    for (int k = team_.rank(); (position == 0 || as_pivot > 0) && k < width_; k += team_.size) {
+      if (position == 0) layer_.centres[k] = centre(own, 0, k);
+      if (as_pivot > 0) layer_.centres[Index(as_pivot) * layer_.residuals.columns + k] = widen(own[k]);
+    }
+    return row < 0 ? 0 : nearest;
+  }
+
+  // The group that this row is the pivot of, or 0.
+  DSTL_DEVICE int pivot_number(int row) const {
+    int found = 0;
+    for (int g = 1; g < groups_; ++g) found = pivots_->row[g] == row ? g : found;
+    return found;
+  }
+
+  template <class Input>
+  DSTL_DEVICE void store_row(const Input* type, int position, int row, bool exists, int group) const {
+    const Input *const own = call_.row(type, l_, greater(row, 0)), *const centre_row = pivot(type, group);
+    const Mean<T>* const means = &call_.mean(l_, is_coral_ ? call_.batch.domain_of(row) : kPooled, 0);
+    const int width = row < 0 ? 0 : width_;
+    Pack<T, 2> sums{};  // of the squares as stored, and of the true magnitudes
+    each_loaded<kPackRun>(team_.rank(), width, team_.size,
+        [&](int k) {
+          // Any centre serves an MMD, if all of its group share it. CORAL needs the exact mean.
+          const Mean<T> mean = means[k];
+          const T centre = group == 0 ? mean.rounded : T(widen(centre_row[k]));
+          return T(widen(own[k])) - centre - (is_coral_ ? mean.rest : 0);
+        },
+        [&](int k, T residual) {
+          const T stored = F::store(layer_.residuals, position, k, residual * scale_ * operand_.scale);
+          sums += {stored * stored, magnitude(residual)};
+        });
+    DSTL_NO_UNROLL
+    for (int k = width + team_.rank(); exists && k < layer_.residuals.columns; k += team_.size)
+      F::store(layer_.residuals, position, k, 0);
+    if (is_coral_) return;
+
+    team_.reduce(sums);
+    if (!exists || team_.rank() != 0) return;
+    // Distances are those between the rows as stored. Rounding then only moves each row a little.
+    const T unit = operand_.unit * operand_.unit, norm = sums[0] * unit;
+    layer_.norms[position] = !is_radial_ ? 0 : row < 0 ? padding_distance() : norm;
+    // A residual that is too small for the format has the error of a larger one.
+    const T least = F::kLeastPrecise * F::kLeastPrecise * unit * layer_.residuals.columns;
+    layer_.error_norms[position] = sums[1] > 0 ? greater(norm, least) : 0;
+    if (groups_ == 1) return;
+    layer_.group_at[position] = group;
+    if (row >= 0) layer_.to_centres[Index(position) * MAX_GROUPS + group] = norm;
+  }
+
+  const Call<T>& call_;
+  const Packed<F>& packed_;
+  const typename Packed<F>::Layer& layer_;
+  const Pivots* const pivots_;
+  const int l_, width_;
+  const Team team_;
+  const bool is_coral_, is_radial_;
+  const int groups_;
+  const T scale_, scatter_;  // the latter in units of z
+  const OperandScale<T> operand_;
+};
+
+// Stores each row of W as fractions of its largest entry. A row with a single weight, as all of
+// LMMD's source rows have, thus loses nothing to the format.
+template <class F, class T>
+DSTL_DEVICE void pack_weights(const Call<T>& call, const Packed<F>& packed, bool is_coral, int block, int blocks) {
+  constexpr T kTop = 1 << kTopExponent;
+  const Team team = Team::covering(packed.weights.columns / 2, kThreads);
+  each_position(call, packed, team, block, blocks, [&](int position, int row, bool exists) {
+    const int columns = row < 0 ? 0 : int(call.weight_columns());
+    const auto weight = [&](int c) { return c < columns && call.counts(c) ? call.weight(row, c) : 0; };
+    if (!packed.weights.data) {
+      if (exists)
+        packed.weight_units[position] = is_coral && row >= 0 ? call.coral_weights[call.batch.domain_of(row)] : weight(0);
+      return;
+    }
+    Pack<T, 1> largest{};
+    each_loaded<2>(team.rank(), columns, team.size, weight, [&](int, T x) { largest[0] = greater(magnitude(x), largest[0]); });
+    team.reduce(largest, Max{});
+    if (!exists) return;
+    if (team.rank() == 0) packed.weight_units[position] = largest[0] / kTop;
+    DSTL_NO_UNROLL
+    for (int c = team.rank(); c < packed.weights.columns; c += team.size)
+      F::Fine::store(packed.weights, position, c, largest[0] > 0 ? weight(c) / largest[0] * kTop : 0);
+  });
+}
+
+// How many blocks pack each layer, and then W.
+using PackBlocks = Pack<int, MAX_LAYERS + 1>;
+
+template <class F, class T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
+    pack(const __grid_constant__ Call<T> call, const __grid_constant__ Survey survey,
+         const __grid_constant__ Packed<F> packed, const __grid_constant__ PackBlocks blocks) {
+  if (call.is_idle()) return;
+  __shared__ Findings<T> findings;
+  if (blockIdx.x == 0) {
+    __shared__ KernelConstants<T> constants;
+    findings.gather(call, survey, true);
+    if (threadIdx.x == 0) {
+      findings.find_constants(call, survey, constants);
+      *call.sums = initial_sums(call.plan.algorithm, call.batch, constants, findings.moments[0]);
+      if (call.plan.ranks > 1) write_loss(call, constants, {});  // in case this rank has no panel
+    }
+    __syncthreads();
+    return publish_constants(call, constants);
+  }
+
+  int job = 0, block = blockIdx.x - 1;
+  DSTL_NO_UNROLL
+  for (Index i = block * kThreads + threadIdx.x; i < packed.zero_quads; i += (gridDim.x - 1) * kThreads)
+    packed.zeros[i] = {};
+  while (block >= blocks[job]) block -= blocks[job++];
+  if (job == call.batch.layers) return pack_weights(call, packed, survey.problem.kernels == 0, block, blocks[job]);
+  findings.gather(call, survey, false);
+  LayerPacker<F>(call, survey, packed, findings, job).run(block, blocks[job]);
+}
+
+template <class F>
+void Packed<F>::launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
+  const auto blocks_for = [&](Index threads_of_row, int per_multiprocessor) {
+    const Index threads = rows * Index(Team::covering(threads_of_row, kThreads).size);
+    return int(lesser<Index>(ceil_div(threads, kThreads), per_multiprocessor * stream.multiprocessors - 1));
+  };
+  PackBlocks blocks{};
+  for (int l = 0; l < call.batch.layers; ++l) blocks[l] = blocks_for(ceil_div(call.batch.layer[l].width, kPackRun), 3);
+  if (weight_units) blocks[call.batch.layers] = blocks_for(weights.columns / 2, 1);
+  stream.launch(pack<F, T>, std::accumulate(blocks.item, std::end(blocks.item), 1), kThreads, call, survey, *this, blocks);
 }
 
 }  // namespace dstl::cuda

@@ -1,69 +1,103 @@
-// LMMD's classes: what Call::weight needs, and whether the labels and probabilities are valid.
-// Layers that must hold probabilities are checked here too. These run as extra blocks of the launch
-// in moments.cuh.
+// LMMD's classes: the matrix W, and whether the labels and probabilities are valid. Layers that must
+// hold probabilities are checked here too.
 #pragma once
 
 #include "cuda/pairs/call.cuh"
 
 namespace dstl::cuda {
 
-// A block counts one class.
+// A block counts one class, and writes its column of W.
 template <class T>
-DSTL_DEVICE void tally_class(const Call<T>& call, Index c) {
-  double labelled = 0, mass = 0;
-  for (Index i = threadIdx.x; i < call.batch.rows[kSource]; i += kThreads)
-    labelled += call.batch.labels[i] == c;
-  for (Index i = threadIdx.x; i < call.batch.rows[kTarget]; i += kThreads)
-    mass += call.probability(i, c);
-  labelled = block_sum(labelled);
-  mass = block_sum(mass);
-  if (threadIdx.x != 0) return;
-  call.tally[c].source_rows = int(labelled);
-  call.tally[c].target_mass = mass;
-}
-
-// A warp checks one row of probabilities, which `read` gives. Returns its likeliest class, the
-// first if they tie, or −1 for a row of zeros.
-template <class T, class Read>
-DSTL_DEVICE int inspect_probabilities(const Call<T>& call, Index classes, Read read) {
-  double sum = 0, least = 0, most = -1;
-  int likeliest = 0;
-  for (Index c = lane(); c < classes; c += kWarp) {
-    const double probability = read(c);
-    sum += probability;
-    least = lesser(least, probability);
-    likeliest = probability > most ? int(c) : likeliest;
-    most = greater(probability, most);
-  }
-  const auto lower = [](auto a, auto b) { return lesser(a, b); };
-  const bool has_most = -warp_reduce(-most, lower) == most;
-  likeliest = warp_reduce(has_most ? likeliest : INT32_MAX, lower);
-  sum = warp_sum(sum);
-  const Validity validity = check_probabilities(sum, warp_reduce(least, lower));
-  if (lane() == 0 && validity != Validity::kValid) atomicOr(&call.control->bad_probabilities, 1);
-  return sum > 0 ? likeliest : -1;
-}
-
-// The rows that inspect_row must see.
-inline Index rows_to_inspect(const Problem& problem, const Batch& batch) {
-  for (int l = 0; l < problem.kernels; ++l)
-    if (problem.kernel[l].expects_probabilities) return batch.total_rows();
-  return batch.labels ? batch.rows[kTarget] : 0;
-}
-
-// A warp checks row i of LMMD's probabilities, and of each layer that must hold some.
-template <class T>
-DSTL_DEVICE void inspect_row(const Call<T>& call, const Problem& problem, Index i) {
+DSTL_DEVICE void weigh_class(const Call<T>& call, int c) {
   const Batch& batch = call.batch;
-  if (batch.labels && i < batch.rows[kTarget]) {
-    const int likeliest = inspect_probabilities(call, batch.classes(),
-                                                [&](Index c) { return call.probability(i, c); });
-    if (lane() == 0 && likeliest >= 0) atomicOr(&call.tally[likeliest].predicted, 1);
+  const Index n = batch.rows[kSource];
+  const auto entry = [&](Index i) {
+    return i < n ? double(batch.labels[i] == c)
+                 : read<double>(batch.probabilities, batch.probability_dtype, (i - n) * batch.columns + c);
+  };
+  Pack<double, 2> totals{};
+  each_loaded<4>(threadIdx.x, int(batch.total_rows()), blockDim.x, entry, [&](int i, double x) {
+    (i < n ? totals[kSource] : totals[kTarget]) += x;
+  });
+  block_sums(totals);
+
+  __shared__ double factor[2];
+  if (threadIdx.x == 0) {
+    const ClassTally tally = call.classes.tally[c] = {totals[kTarget], int(totals[kSource]), 0};
+    factor[kSource] = 1 / greater(totals[kSource], 1.0);
+    factor[kTarget] = tally.target_factor();
   }
-  for (int l = 0; l < problem.kernels && i < batch.total_rows(); ++l)
-    if (problem.kernel[l].expects_probabilities)
-      inspect_probabilities(call, batch.layer[l].width,
-                            [&](Index k) { return call.feature(l, i, k); });
+  __syncthreads();
+  DSTL_NO_UNROLL
+  for (Index i = threadIdx.x; i < batch.total_rows(); i += blockDim.x)
+    call.classes.weights[i * batch.columns + c] = T(entry(i) * factor[batch.domain_of(i)]);
+}
+
+struct RowOfProbabilities {
+  bool is_valid;
+  int likeliest;  // the first class if they tie, or −1 for a row of zeros
+};
+
+// A warp inspects row i of a matrix.
+DSTL_DEVICE RowOfProbabilities inspect_probabilities(const void* matrix, DType dtype, Index i, int classes) {
+  RowOfProbabilities found;
+  with_dtype<double>(dtype, [&](auto* type) {
+    using T = decltype(widen(*type));
+    const auto* const row = decltype(type)(matrix) + i * classes;
+    T sum = 0, least = 0, most = -1;
+    int likeliest = 0;
+    each_loaded<4>(lane(), classes, kWarp, [&](int c) { return widen(row[c]); },
+        [&](int c, T probability) {
+          sum += probability;
+          least = lesser(least, probability);
+          likeliest = probability > most ? c : likeliest;
+          most = greater(probability, most);
+        });
+    const bool has_most = warp_reduce(most, Max{}) == most;
+    likeliest = -warp_reduce(has_most ? -likeliest : -INT32_MAX, Max{});
+    sum = warp_sum(sum);
+    found = {check_probabilities(sum, -warp_reduce(-least, Max{})) == Validity::kValid,
+             sum > 0 ? likeliest : -1};
+  });
+  return found;
+}
+
+// The layer that must hold probabilities, or −1.
+DSTL_SHARED int layer_of_probabilities(const Problem& problem) {
+  DSTL_NO_UNROLL
+  for (int l = 0; l < problem.kernels; ++l)
+    if (problem.kernel[l].expects_probabilities) return l;
+  return -1;
+}
+
+// They are LMMD's target rows, or else all rows of that layer.
+DSTL_SHARED Index rows_to_inspect(const Problem& problem, const Batch& batch) {
+  if (batch.labels) return batch.rows[kTarget];
+  return layer_of_probabilities(problem) < 0 ? 0 : batch.total_rows();
+}
+
+// The job of one of `blocks` blocks. Returns whether it has seen a row that is not valid.
+//
+// A flag for each predicted class would need a launch before this one, to clear it. So a row names
+// itself as its class's witness, and Call::counts believes a witness that names the class in turn.
+template <class T>
+DSTL_DEVICE bool inspect_rows(const Call<T>& call, const Problem& problem, int block, int blocks) {
+  const Batch& batch = call.batch;
+  const FeaturePair& layer = batch.layer[greater(layer_of_probabilities(problem), 0)];
+  const Index rows = rows_to_inspect(problem, batch);
+  bool has_invalid = false;
+  for (Index i = block * warps() + warp(); i < rows; i += blocks * warps()) {
+    const bool is_lmmd = batch.labels;
+    const auto [is_valid, likeliest] = inspect_probabilities(
+        is_lmmd ? batch.probabilities : layer.features[batch.domain_of(i)],
+        is_lmmd ? batch.probability_dtype : layer.dtype, is_lmmd ? i : batch.within_domain(i),
+        int(is_lmmd ? batch.columns : layer.width));
+    has_invalid |= !is_valid;
+    if (!is_lmmd || lane() != 0) continue;
+    call.classes.likeliest[i] = likeliest;
+    if (likeliest >= 0) atomicExch(call.classes.witness + likeliest, int(i));
+  }
+  return __syncthreads_or(has_invalid);
 }
 
 struct ClassSummary {
@@ -71,22 +105,16 @@ struct ClassSummary {
   bool has_valid_labels;
 };
 
-// One block, after all of the above.
+// For a warp of a later launch.
 template <class T>
-DSTL_DEVICE ClassSummary find_class_factors(const Call<T>& call) {
-  double counted = 0, labelled = 0;
-  for (Index c = threadIdx.x; c < call.batch.classes(); c += kThreads) {
-    const ClassTally tally = call.tally[c];
-    const bool counts = tally.counts(call.weighting);
-    call.class_factor[kSource][c] = counts ? 1.0 / tally.source_rows : 0;
-    call.class_factor[kTarget][c] = counts ? tally.target_factor() : 0;
-    counted += counts;
-    labelled += tally.source_rows;
-  }
-  counted = block_sum(counted);
-  labelled = block_sum(labelled);
-  return {class_divisor(call.weighting, Index(counted), call.batch.classes()),
-          labelled == call.batch.rows[kSource]};
+DSTL_DEVICE ClassSummary summarise_classes(const Call<T>& call) {
+  if (!call.batch.labels) return {1, true};
+  Pack<int, 2> totals{};
+  each_loaded<4>(lane(), int(call.batch.columns), kWarp,
+      [&](int c) { return Pack<int, 2>{call.counts(c), call.classes.tally[c].source_rows}; },
+      [&](int, const Pack<int, 2>& own) { totals += own; });
+  const int counted = warp_sum(totals[0]), labelled = warp_sum(totals[1]);
+  return {class_divisor(call.weighting, counted, call.batch.columns), labelled == call.batch.rows[kSource]};
 }
 
 }  // namespace dstl::cuda

@@ -1,0 +1,74 @@
+// The close pairs of a panel, which pair_forward has left out. A block owns a row at a time.
+#pragma once
+
+#include "cuda/pairs/differences/row.cuh"
+#include "cuda/pairs/panel.cuh"
+
+namespace dstl::cuda {
+
+template <class F, int Edge, class T>
+DSTL_DEVICE bool has_close_pairs(const Call<T>& call, const Panel<F, Edge>& panel) {
+  return call.counters->close_panel == panel.number;
+}
+
+// One warp lists the set bits of an owner, in rising order, and clears them for the next panel.
+// Returns their number.
+DSTL_DEVICE int list_bits(unsigned* bits, int words, std::uint16_t* list) {
+  constexpr int kOwnWords = kMostPanelEdge / 32 / kWarp;
+  unsigned own[kOwnWords];
+  int count = 0;
+  DSTL_UNROLL
+  for (int w = 0; w < kOwnWords; ++w) {
+    const int word = lane() * kOwnWords + w;
+    own[w] = word < words ? bits[word] : 0;
+    count += __popc(own[w]);
+  }
+  int end = count;
+  DSTL_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int earlier = __shfl_sync(~0u, end, (lane() - step) & (kWarp - 1));
+    if (lane() >= step) end += earlier;
+  }
+  list += end - count;
+  DSTL_UNROLL
+  for (int w = 0; w < kOwnWords; ++w) {
+    const int word = lane() * kOwnWords + w;
+    if (own[w] != 0) bits[word] = 0;
+    for (unsigned left = own[w]; left != 0; left &= left - 1) *list++ = 32 * word + __ffs(left) - 1;
+  }
+  return __shfl_sync(~0u, end, kWarp - 1);
+}
+
+// Finds the exact distances, and calls use(pairs, their memory, the row's position, that of
+// this thread's partner or −1) for up to kMaxPartners at a time. The whole grid calls this.
+template <class F, int Edge, class T, class Use>
+DSTL_DEVICE void each_close_run(const Call<T>& call, const Packed<F>& packed, const Panel<F, Edge>& panel, Use use) {
+  __shared__ typename RowPairs<T>::Memory memory;
+  __shared__ std::uint16_t list[kMostPanelEdge];
+  __shared__ int listed;
+  const KernelConstants<T>& constants = *call.constants;
+  DSTL_NO_UNROLL
+  for (int owner = blockIdx.x; owner < panel.owners(); owner += gridDim.x) {
+    const Span span = panel.partners_of(owner);
+    __syncthreads();  // the last list has been read
+    if (warp() == 0) {
+      const int count = list_bits(panel.close_bits_of(owner), span.size() / 32, list);
+      if (lane() == 0) listed = count;
+    }
+    __syncthreads();
+    DSTL_NO_UNROLL
+    for (int first = 0; first < listed; first += kMaxPartners) {
+      const int position = panel.position_of(owner), partners = lesser(listed - first, int(kMaxPartners));
+      const int partner = int(threadIdx.x) < partners ? span.begin + list[first + threadIdx.x] : -1;
+      if (partner >= 0) memory.partner[threadIdx.x] = packed.row_at[partner];
+      __syncthreads();
+      const RowPairs<T> pairs(call, memory, packed.row_at[position], partners);
+      DSTL_NO_UNROLL
+      for (int l = 0; l < call.batch.layers; ++l) pairs.find_distances(l, constants.layer[l].scale, constants.layer[l].is_radial);
+      use(pairs, memory, position, partner);
+      __syncthreads();
+    }
+  }
+}
+
+}  // namespace dstl::cuda
