@@ -32,7 +32,7 @@ def coral(source: Tensor, target: Tensor, *, group: "ProcessGroup | None" = None
     try:
         features = inputs.layer(source, target)
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source, target)
         raise
     return discrepancy(_CORAL, features, (), group)
 
@@ -51,13 +51,13 @@ def cor_mmd(
     kernel_weights: Sequence[float] | None = None,
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """alpha · coral(source, target) + beta · mk_mmd(source, target, ...), in one pass."""
+    """alpha · coral(source, target) + beta · mk_mmd(source, target, ...)."""
     try:
         keywords = kernel, kernel_mul, kernel_num, fix_sigma, detach_bandwidth, kernel_weights
         features = inputs.layer(source, target)
         chosen = cached(_cor_mmd_setting, alpha, beta, features[0].shape[1], *keywords)
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source, target)
         raise
     return discrepancy(chosen, features, (), group)
 

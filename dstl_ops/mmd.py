@@ -62,7 +62,7 @@ def lmmd(
         chosen = cached(_lmmd_setting, classes, features[0].shape[1], *keywords)
         labelled = inputs.classes(features, source_labels, target_probs)
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source, target)
         raise
     return discrepancy(chosen, features, labelled, group)
 
@@ -109,7 +109,7 @@ def mk_mmd(
         chosen = cached(_mk_mmd_setting, estimator, by_row, features[0].shape[1], *keywords)
         weights = inputs.row_weights(features, source_weights, target_weights) if by_row else ()
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source, target)
         raise
     return discrepancy(chosen, features, weights, group)
 
@@ -154,7 +154,7 @@ def jmmd(
         widths = tuple([x.shape[1] for x in features[::2]])
         chosen = cached(_jmmd_setting, estimator, widths, *keywords)
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source_layers, target_layers)
         raise
     return discrepancy(chosen, features, (), group)
 

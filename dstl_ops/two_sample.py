@@ -73,14 +73,14 @@ def mmd_test(
         layers = [layer_kernel(features[0].shape[1], chosen, *KEYWORD_DEFAULTS)]
         problem, bandwidths = setting(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, layers)
     except (TypeError, ValueError):
-        tell_other_ranks(group)
+        tell_other_ranks(group, source, target)
         raise
     backend, operands = select(features[0].device), Operands()
     if group is not None:
         from ._ops.distributed import agree_on_test, gather
 
         features, _, team = gather((problem, bandwidths), features, (), group)
-        backend, drawn = team or backend, agree_on_test(permutations, drawn, group)
+        backend, drawn = team or backend, agree_on_test(permutations, drawn, group, features)
     inputs.check_rows(problem, features)
     if bandwidths:
         operands = Operands(bandwidths=attach_bandwidths(features, bandwidths)[1])
@@ -95,7 +95,7 @@ def mmd_test(
         count = min(per_pass, permutations - first)
         members = _members(n, m, drawn, first, count).to(features[0].device)
         steps = 1 + int((n + m) ** 2 * (width + count) / STEP_PRODUCTS)
-        sums = torch.zeros(2, members.shape[1], dtype=torch.float64)
+        sums = torch.zeros(2, members.shape[1], dtype=torch.float64, device="cpu")
         for step in range(steps):
             plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
             sums += backend.sum_columns(problem, plan, features, operands, members).cpu()
@@ -125,7 +125,7 @@ def _as_rows(name: str, values: Any) -> Tensor:
 
 def _members(n: int, m: int, seed: int, first: int, count: int) -> Tensor:
     """[n + m, count + 2]: a column of ones, the samples as they came, and `count` permutations."""
-    members = torch.empty(n + m, count + 2, dtype=torch.bool)
+    members = torch.empty(n + m, count + 2, dtype=torch.bool, device="cpu")
     select_subsets(members, n, seed, first - 2)
     members[:, 0], members[:n, 1], members[n:, 1] = True, True, False
     return members

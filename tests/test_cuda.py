@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
-from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
+from cases import OPS, VARIANTS, Case, assert_accurate, clustered, collapsed, make
 from emulation import DryCudaBackend, EmulatedCudaBackend
-from test_cuda_sass import STATIC_SHARED_BYTES
+from test_cuda_sass import STATIC_SHARED_BYTES, disassemble
 from test_two_sample import assert_matches_the_oracle
 
 import dstl_ops
@@ -98,7 +99,7 @@ def run_every_product(dtype=torch.float32):
 @pytest.fixture
 def with_half_products(choose, monkeypatch):
     backend = choose(EmulatedCudaBackend(H100))
-    backend.min_half_products = 0
+    backend.min_half_products = backend.max_difference_rows = 0
     monkeypatch.setattr(plan, "allows_reduced_products", lambda device: True)
     return backend
 
@@ -112,31 +113,103 @@ def test_the_main_loops_have_no_bank_conflicts(with_half_products):
     assert backend.queue.bank_conflicts == 0
 
 
-@pytest.mark.parametrize("width", [16, 17, 32, 33, 64, 65, 80, 128, 129])
-def test_narrow_rows_take_the_fused_pass(choose, width):
-    """Each order launches start, moments, groups, pack, one or two for the pairs, and finish."""
-    backend = choose(EmulatedCudaBackend())
-    assert_accurate(make("lmmd", 80, 61, width), "cpu")
-    assert backend.queue.launches == 2 * (6 if width <= 128 else 7)
+@pytest.mark.parametrize("shape", [(256, 256, 2048), (768, 768, 256), (1400, 1400, 64)], ids=str)
+@pytest.mark.parametrize("op", ["lmmd", "mk_mmd", "jmmd"])
+def test_one_panel_takes_six_launches(dry, op, shape):
+    """The survey, packing, the panel's three, and backward."""
+    make(op, *shape).run()
+    assert dry.queue.launches == 6
 
 
-@pytest.mark.parametrize("width", [40, 140])
-@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd"])
-def test_collapsed_classes_stay_on_the_products(choose, variant, width):
-    def close_pairs(case):
+@pytest.mark.parametrize("width", [1, 4, 17, 64, 80, 129, 132])
+@pytest.mark.parametrize("rows", [80, 230], ids=["small tiles", "large tiles"])
+def test_ragged_widths(choose, rows, width):
+    choose(EmulatedCudaBackend())
+    assert_accurate(make("lmmd", rows, rows - 19, width), "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(13, 9, 8), (80, 61, 24)], ids=str)
+@pytest.mark.parametrize("variant", ["lmmd", "coral"])
+def test_rows_that_are_not_aligned_give_the_same_bits(choose, variant, shape, dtype):
+    choose(EmulatedCudaBackend())
+    case = make(variant, *shape, dtype=dtype)
+    shifted = case.map(lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x))
+    torch.testing.assert_close(shifted.run(), case.run(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("variant", ["mk_mmd-linear", "coral"])
+def test_a_tall_batch_shares_out_its_moments(choose, variant):
+    choose(EmulatedCudaBackend())
+    case = make(variant, 1700, 1500, 11).map(lambda x: x + 100)
+    assert_accurate(case, "cpu")
+
+
+@pytest.fixture
+def close_pairs(choose):
+    """Checks a case's accuracy, and counts the pairs that it redid from differences."""
+
+    def count(case):
         backend = choose(EmulatedCudaBackend())
         assert_accurate(case, "cpu")
         return backend.queue.bit_scans
 
-    spread_out = make(variant, 80, 61, width, classes=3)
-    assert close_pairs(clustered(spread_out, 1e-3)) <= close_pairs(spread_out)  # the diagonal
+    return count
 
 
-def test_without_groups_those_pairs_would_be_close(choose):
-    """With a CORAL term the groups are the domains."""
-    backend = choose(EmulatedCudaBackend(H100))
-    assert_accurate(clustered(make("cor_mmd", 80, 61, 40), 1e-3), "cpu")
-    assert backend.queue.bit_scans > 141**2 / 3
+@pytest.mark.parametrize(
+    ("classes", "spread", "keywords"),
+    [
+        (2, 0.02, {}),
+        (31, 0.02, {}),
+        (345, 0.02, {}),
+        (3, 1e-3, {}),
+        (3, 0, {}),
+        (3, 0.2, {"fix_sigma": 1.0}),
+        (31, 0.02, {"fix_sigma": 1e-4}),
+        (3, 0.02, {"kernel": dstl_ops.kernels.Laplace()}),
+    ],
+    ids=str,
+)
+def test_collapsed_classes_stay_on_the_products(close_pairs, classes, spread, keywords):
+    assert close_pairs(clustered(make("lmmd", 80, 61, 140, classes, **keywords), spread)) == 0
+
+
+def test_classes_without_a_group_have_close_pairs(close_pairs):
+    assert close_pairs(clustered(make("lmmd", 150, 131, 40, classes=31), 1e-3)) > 281**2 / 31 / 2
+
+
+@pytest.mark.parametrize("place", [(3, 1), 3], ids=["cell", "row"])
+def test_an_outlier_makes_no_close_pairs(close_pairs, place):
+    """It is not among the sampled rows, and drags the mean far from all others."""
+    case = make("mk_mmd", 150, 131, 140, fix_sigma=140.0)
+    case.features[0][place] = 3e4 if isinstance(place, tuple) else 3e3
+    assert close_pairs(case) == 0
+
+
+def test_a_row_may_have_more_close_pairs_than_a_block_takes_at_once(close_pairs):
+    """The sampled features show nothing of the two clusters."""
+    case = make("lmmd", 200, 190, 128, classes=1)
+    for x in case.features:
+        x[::2, 1] += 1e4
+    assert close_pairs(case) > 390**2 / 3
+
+
+def test_trained_features_of_31_classes_have_no_close_pairs(close_pairs, shared):
+    with np.load(shared / "data" / "features" / "trained-31.npz") as saved:
+        source, target, probs = (
+            torch.from_numpy(saved[x]).float() for x in ("source", "target", "target_probs")
+        )
+        labels = torch.from_numpy(saved["source_labels"]).long()
+    assert close_pairs(Case("lmmd", [source, target], (labels, probs))) == 0
+
+
+def test_slopes_that_are_all_alike_do_not_err_alike_in_16_bits(with_half_products):
+    """Two tight clusters, of which both domains have nearly the same share."""
+    case = make("mk_mmd", 400, 250, 8).map(lambda x: x * 1e-4)
+    case.features[0][:200] += 1
+    case.features[1][:131] += 1
+    assert_accurate(case, "cpu", relaxed=True)
 
 
 @pytest.mark.parametrize("outlier", [1e4, 1e8, 1e12])
@@ -201,12 +274,27 @@ def test_half_products_are_judged_without_a_gradient(with_half_products, width):
     assert torch.equal(*losses(make("mk_mmd", 70, 61, width, fix_sigma=width / 10)))
 
 
+def test_a_family_without_traits_is_refused(dry):
+    problem = Problem(BY_DOMAIN, DISTINCT_PAIRS, (Kernel(99, (1.0,), (1.0,), 1.0),), 1.0, 0.0)
+    with pytest.raises(ValueError, match="with_family lacks"):
+        plan.evaluate(dry, problem, make("mk_mmd").features, Operands(), False)
+
+
 def test_sound_tensor_cores_pass_their_first_use(choose):
     backend = choose(EmulatedCudaBackend(tensor_cores=None))
     make("lmmd").run()
     assert backend.tensor_cores.verdict is None  # a small batch has no products
     assert_accurate(make("lmmd", 80, 61), "cpu")
     assert backend.tensor_cores.verdict
+
+
+@pytest.mark.parametrize("multiprocessors", [4, 20, 82, H100, 170])
+def test_the_first_use_check_launches_every_kernel_with_tensor_cores(multiprocessors):
+    dry = DryCudaBackend(multiprocessors)
+    for trial, precision in dry.tensor_cores._trials():
+        trial(True, precision)
+    launched = set(dry.queue.last_kernels) - {None}
+    assert len(launched) == sum(x.count("HMMA") > 0 for x in disassemble("sm_90").values())
 
 
 def test_faulty_tensor_cores_give_a_warning_and_right_results(with_half_products):

@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
     instructions: list[str]  # each takes 16 bytes of the instruction cache
     stack_bytes: int
     shared_bytes: int
+    start: int = 0
 
     def count(self, pattern):
         return sum(bool(re.search(pattern, x)) for x in self.instructions)
@@ -28,9 +29,10 @@ class Kernel(NamedTuple):
     def loops(self):
         for end, instruction in enumerate(self.instructions):
             if target := re.search(r"\bBRA .*0x([0-9a-f]+)", instruction):
-                yield self._replace(
-                    instructions=self.instructions[int(target[1], 16) // 16 : end + 1]
-                )
+                begin = int(target[1], 16) // 16 - self.start
+                if 0 <= begin <= end:
+                    body = self.instructions[begin : end + 1]
+                    yield self._replace(instructions=body, start=self.start + begin)
 
 
 @cache
@@ -62,8 +64,15 @@ def kernels(architecture, name, form=""):
     return found
 
 
-def test_no_kernel_spills(architecture):
-    assert [name for name, x in disassemble(architecture).items() if x.stack_bytes] == []
+def test_spills_are_few_and_stay_out_of_the_products(architecture):
+    """Small tiles spill in their epilogue, which buys a third block for each multiprocessor."""
+    for name, kernel in disassemble(architecture).items():
+        assert kernel.stack_bytes <= 112, name
+        for loop in kernel.loops():
+            is_product = loop.count("LDSM") and not any(
+                x.count("LDSM") for x in loop.loops() if x != loop
+            )
+            assert not (is_product and loop.count(r"\bSTL\b")), name
 
 
 def test_static_shared_memory_leaves_room_for_the_stages(architecture):
@@ -79,35 +88,27 @@ def test_no_kernel_has_a_float_atomic(architecture):
         if re.search(r"\b(ATOM|RED)[GS]?\.", x) and not x.count("BAR.")
     ]
     assert atomics
-    assert [x for x in atomics if not re.search(r"\.(INC|OR)\b", x)] == []
+    assert [x for x in atomics if not re.search(r"\.(INC|OR|EXCH)\b", x)] == []
 
 
-# The hot float32 kernels, in every format.
-BUDGETS = {
-    "pair_forward": 4000,
-    "pair_fused": 5000,
-    "pair_gradient": 2500,
-    "finish_gradient": 1600,
-    "multiply_columns": 1700,
-    "sum_covariances": 800,
-    "covariance_gradient": 3300,
-    "4pack": 3200,
-    "sum_rows": 6500,
-    "step_tiles": 2700,
-}
+@pytest.mark.parametrize("name", ["pair_forward", "pair_gradient"])
+def test_a_large_tile_spends_its_instructions_on_products(architecture, name):
+    """A run of a warp's product: 48 matrix instructions, 64 additions and 12 loads."""
+    for kernel in kernels(architecture, name, f"{SPLIT}ELi128E"):
+        runs = [x for x in kernel.loops() if x.count("HMMA") == 48 and not x.count("LDGSTS")]
+        assert min(len(x.instructions) - x.count("NOP") for x in runs) <= 48 + 64 + 12 + 40
 
 
-@pytest.mark.parametrize("name", BUDGETS)
-def test_hot_kernels_keep_to_their_budget(architecture, name):
-    found = kernels(architecture, name + "I", f"({SPLIT}|{HALF}|{FMA}|(?<=I)f)")
-    assert 100 < max(len(x.instructions) for x in found) <= BUDGETS[name]
+@pytest.mark.parametrize("name", ["4pack", "sum_rows", "finish_panel", "pair_gradient"])
+def test_rows_are_moved_16_bytes_at_a_time(architecture, name):
+    for kernel in kernels(architecture, name):
+        assert kernel.count(r"LDG\.E\.128") and kernel.count(r"STG\.E\.128")
 
 
 @pytest.mark.parametrize(
     "name",
     [
         "pair_forward",
-        "pair_fused",
         "pair_gradient",
         "multiply_columns",
         "sum_covariances",
@@ -119,20 +120,17 @@ def test_products_use_the_matrix_instructions(architecture, name):
         assert kernel.count(r"HMMA\.16816\.F32") and kernel.count("LDSM") and kernel.count("LDGSTS")
 
 
-def test_half_products_take_one_instruction_where_split_ones_take_three(architecture):
-    split, half = (
-        kernels(architecture, "pair_fused", f"{x}EELi8E")[0].count("HMMA") for x in (SPLIT, HALF)
-    )
-    assert split - half == 2 * 2 * (16 * 32 * 128) // (16 * 8 * 16)  # both products of one patch
+def test_half_products_go_twice_as_deep_in_two_thirds_of_the_instructions(architecture):
+    (kernel,) = kernels(architecture, "pair_gradient", HALF)
+    assert any(x.count("HMMA") == 32 and x.count("LDSM") == 12 for x in kernel.loops())
 
 
 def test_the_fma_kernels_use_no_tensor_cores(architecture):
     assert not any(x.count("[HD]MMA") for x in kernels(architecture, "3FmaI"))
 
 
-@pytest.mark.parametrize("name", ["pair_forward", "pair_fused"])
-def test_a_gaussian_takes_one_exponential_and_three_more_instructions(architecture, name):
-    for kernel in kernels(architecture, name, f"({SPLIT}|{HALF}|{FMA})"):
+def test_a_gaussian_takes_one_exponential_and_three_more_instructions(architecture):
+    for kernel in kernels(architecture, "pair_forward", f"({SPLIT}|{HALF}|{FMA})"):
         loops = [x for x in kernel.loops() if x.count("MUFU") == x.count("MUFU.EX2") == 8]
         loop = min(loops, key=lambda x: len(x.instructions))
         assert len(loop.instructions) <= 8 * 4 + 8

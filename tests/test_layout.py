@@ -42,6 +42,15 @@ def test_private_names_of_torch_stay_in_one_file():
     assert users == ["torch_compat.py"]
 
 
+def test_no_source_relies_on_the_order_of_the_kernel_families():
+    """A new family would pass such a test in silence. csrc/common/kernels.h has traits for this."""
+    family = r"(?:\w+\.)?\b(?:GAUSSIAN|LAPLACE|RATIONAL_QUADRATIC|ENERGY|POLYNOMIAL)\b"
+    ordered = re.compile(rf"[<>]=? {family}|{family} [<>]")
+    assert ordered.search("if (kernel.family >= ENERGY)")
+    files = [*SOURCES, *(ROOT / "csrc").rglob("*.*")]
+    assert [x.name for x in files if ordered.search(x.read_text("utf-8"))] == []
+
+
 def _code(file):
     return re.sub(r"#.*", "", file.read_text("utf-8"))
 

@@ -8,6 +8,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from calls import LOSSES, OPS, Apply, make, make_smooth, total
@@ -15,7 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 import dstl_ops
@@ -139,12 +140,13 @@ def test_a_function_transform_under_compile(device):
 
 
 @on(FAST)
-@every_loss
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
 def test_jit_trace(device, op):
     example, call = make(op, device), make(op, device, 11)
     traced = torch.jit.trace(example.module, example.inputs)
-    assert_close(call.run(traced), call.run())
+    expected = call.run()
+    call.module = traced
+    assert_close(call.run(), expected)
 
 
 @pytest.mark.parametrize("record", ["trace", "trace-learned", "export", "export-learned"])
@@ -260,6 +262,86 @@ def test_autocast_with_a_scaler(device, op, route, dtype):
     assert (linear.weight.grad - expected).norm() <= 16 * torch.finfo(dtype).eps * expected.norm()
     assert not step(first * torch.inf)
     assert scaler.get_scale() == 128
+
+
+class AfterLinear(torch.nn.Module):
+    """Under autocast the first input leaves this in 16 bits, and the others stay as they are."""
+
+    def __init__(self, call):
+        super().__init__()
+        first, self.module = call.inputs[0], call.module
+        self.weight = torch.nn.Parameter(torch.eye(first.shape[-1], device=first.device))
+
+    def forward(self, first, *rest):
+        return self.module(torch.nn.functional.linear(first, self.weight), *rest)
+
+
+@on([*KERNELS, "interpreted"])
+@pytest.mark.parametrize("record", ["trace", "export"])
+@pytest.mark.parametrize("op", ["lmmd", "jmmd", "step", "layer-state"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
+def test_a_float32_program_runs_under_autocast(device, op, record):
+    call = make(op, device)
+    # These values pass through bfloat16 unchanged, so only the first input's gradient is rounded.
+    call.inputs[0] = call.inputs[0].detach().bfloat16().float().requires_grad_()
+    expected, module = call.run(), call.module if op == "layer-state" else AfterLinear(call)
+    if record == "trace":
+        program = torch.jit.trace(module, call.inputs)
+    else:
+        program = torch.export.export(Apply(module), tuple(call.inputs)).module()
+    with torch.autocast(device.type, torch.bfloat16):
+        outputs, (first, *gradients) = call.run(program)
+    assert_close((outputs, gradients), (expected[0], list(expected[1][1:])))
+    assert_close(first.bfloat16(), expected[1][0].bfloat16())
+
+
+@on(KERNELS)
+def test_no_launch_takes_a_tensor_of_another_dtype(device, op):
+    """Each tensor that an operator is given is halved in turn."""
+    with OperatorLog() as log:
+        make(op, device).run()
+    for operator, arguments in log.calls.items():
+        leaves, structure = tree_flatten(tree_map_only(torch.Tensor, torch.detach, arguments))
+        for i, x in enumerate(leaves):
+            if not isinstance(x, torch.Tensor):
+                continue
+            narrow = x.half() if x.is_floating_point() else x.int()
+            given, rounded = ([*leaves[:i], y, *leaves[i + 1 :]] for y in (narrow, narrow.to(x)))
+            try:
+                found = operator(*tree_unflatten(given, structure))
+            except TypeError as error:
+                assert "a kernel takes" in str(error)
+                continue
+            expected = operator(*tree_unflatten(rounded, structure))
+            for y, true in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+                # The layer follows its weights, and then computes in float16.
+                assert (y - true).norm() <= 16 * torch.finfo(torch.half).eps * true.norm()
+
+
+def test_another_default_device(device, op):
+    """Whatever is made without naming a device lands on "meta", and has no values."""
+    call = make(op, device)
+    expected = call.run()
+    with torch.device("meta"):
+        assert_close(call.run(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [9, 2100])
+@on(["reference", *FAST])
+def test_medians_and_tests_under_another_default_device(device, rows):
+    source, target = torch.randn(rows, 2, device=device), torch.randn(7, 2, device=device)
+
+    def run():
+        loss = dstl_ops.mk_mmd(source, target, kernel=dstl_ops.kernels.Laplace("median"))
+        on_arrays = (
+            dstl_ops.mmd_test(np.arange(5.0), np.arange(6.0), seed=0) if device.type == "cpu" else 0
+        )
+        return loss, dstl_ops.mmd_test(source, target, permutations=19, seed=0), on_arrays
+
+    expected = run()
+    with torch.device("meta"):
+        found = run()
+    assert_close(found, expected, rtol=0, atol=0)
 
 
 @every_loss

@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import LOOPBACK
+from torch._subclasses import FakeTensorMode
 
-from dstl_ops._ops.distributed import exchange_device
+import dstl_ops
+from dstl_ops.backends.reference import REFERENCE
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed")
@@ -25,10 +27,29 @@ def test_two_ranks(capfd):
 
 
 @pytest.mark.parametrize(
-    ("backend", "device"), [("nccl", "cuda"), ("gloo", "cpu"), ("cpu:gloo,cuda:nccl", "cpu")]
+    ("backend", "device"), [("nccl", "cuda:3"), ("gloo", "cpu"), ("cpu:gloo,cuda:nccl", "cpu")]
 )
-def test_ranks_exchange_on_a_device_that_the_group_serves(monkeypatch, backend, device):
+@pytest.mark.parametrize("call", ["mk_mmd", "bad keyword", "bad layers", "mmd_test"])
+def test_ranks_exchange_on_the_features_device_if_not_the_cpu(
+    monkeypatch, choose, backend, device, call
+):
     """After a bare init_process_group() on a GPU, the group has NCCL alone and no name."""
     monkeypatch.setattr(dist, "get_backend", lambda group: "undefined")
     monkeypatch.setattr(dist, "get_backend_config", lambda group: str(dist.BackendConfig(backend)))
-    assert exchange_device(None) == device
+
+    def make_header(values, device):
+        raise ConnectionError(str(device))
+
+    choose(REFERENCE)
+    group = dist.ProcessGroup(0, 2)
+    with FakeTensorMode():
+        x = torch.empty(5, 3, device="cuda:3")
+        monkeypatch.setattr(torch, "tensor", make_header)
+        calls = {
+            "mk_mmd": lambda: dstl_ops.mk_mmd(x, x, group=group),
+            "bad keyword": lambda: dstl_ops.mk_mmd(x, x, kernel_num=0, group=group),
+            "bad layers": lambda: dstl_ops.jmmd([None], [x], group=group),
+            "mmd_test": lambda: dstl_ops.mmd_test(x, x, seed=0, group=group),
+        }
+        with pytest.raises(ConnectionError, match=f"^{device}$"):
+            calls[call]()

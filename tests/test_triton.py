@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dstl_ops import mmd_test, two_sample
 from dstl_ops.backends import first_use
+from dstl_ops.backends.native.cuda import first_use_cases
 from dstl_ops.backends.reference import REFERENCE
 from dstl_ops.kernels import Gaussian, Laplace
 
@@ -161,7 +162,7 @@ def test_the_first_use_check_waits_for_the_end_of_a_capture(monkeypatch, spoil, 
         if on_tensor_cores:
             spoil(arguments[-1])
 
-    check = first_use.TensorCoreCheck("Mock", CPU, discrepancy, sum_columns=None)
+    check = first_use.TensorCoreCheck("Mock", CPU, discrepancy, None, first_use_cases(1))
     with monkeypatch.context() as during_capture:
         during_capture.setattr(check, "_is_capturing", lambda: True)
         assert not check.passes()

@@ -42,6 +42,8 @@ inline Batch to_batch(const BatchTuple& tuple) {
   Batch batch{};
   batch.rows[kSource] = source_rows;
   batch.rows[kTarget] = target_rows;
+  for (const Domain domain : {kSource, kTarget}) batch.per_row[domain] = 1.0 / batch.rows[domain];
+  batch.per_total_row = 1.0 / batch.total_rows();
   for (const auto& [source, target, source_gradient, target_gradient, width, dtype] : layers)
     batch.layer[batch.layers++] = {{pointer(source), pointer(target)},
                                    {pointer(source_gradient), pointer(target_gradient)},
@@ -66,18 +68,29 @@ inline FamilyTraits traits_of(int family) {
   return traits;
 }
 
-// Appends a kernel. Whatever does not depend on the data is worked out here, since on a GPU a single
-// thread would do it while the others wait.
+// Appends a kernel. Whatever does not depend on the data is worked out here, since on a GPU a
+// single thread would do it while the others wait.
 inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
-  const auto& [family, scales, weights, bandwidth, live, power, offset, expects_probabilities] = tuple;
+  const auto& [family, scales, weights, bandwidth, live, power, offset, expects_probabilities] =
+      tuple;
   Problem& problem = args.problem;
   const int first = problem.components, count = int(scales.size());
   if (problem.kernels == MAX_LAYERS || count < 1 || first + count > MAX_COMPONENTS)
     throw std::length_error("too many layers, or too few or too many bandwidths");
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   const auto [least, most] = std::minmax_element(scales.begin(), scales.end());
-  problem.kernel[problem.kernels++] = {family, traits_of(family), bandwidth, live, power, offset,
-      expects_probabilities, first, count, total, *least, *most};
+  problem.kernel[problem.kernels++] = {family,
+                                       traits_of(family),
+                                       bandwidth,
+                                       live,
+                                       power,
+                                       offset,
+                                       expects_probabilities,
+                                       first,
+                                       count,
+                                       total,
+                                       *least,
+                                       *most};
   for (int u = 0; u < count; ++u)
     args.component[problem.components++] = {1 / scales[u], weights.at(u) / total};
   std::sort(args.component + first, args.component + first + count,

@@ -43,12 +43,12 @@ struct LayerConstants {
   int first, count;  // its span of KernelConstants::component, widest first
   T scale;           // a power of two, so that scaling rounds nothing
   T narrowest;       // the least bandwidth, as a distance between rows of z
-  T reach;  // the distance past which K is 0
+  T reach;           // the distance past which K is 0
   T mean_distance;   // between two different rows
   T gradient_unit;
   double bandwidth, inverse_bandwidth;  // for rows of z
-  double scatter;            // Σ‖z‖²
-  double gap;                // Moments::gap between rows of z
+  double scatter;                       // Σ‖z‖²
+  double gap;                           // Moments::gap between rows of z
   bool live;
 };
 
@@ -56,6 +56,7 @@ template <class T>
 struct KernelConstants {
   bool gives_nan;  // the input holds a NaN or an infinity, and so must every result
   bool has_mmd, has_coral;
+  bool is_wide;  // whether K at the mean distance is a fair part of K(0)
   int layers, components;
   T shift;        // what the sums take from K: 0, or K(0) with the inner loop's rounding
   T coral_slope;  // CORAL's factor in the slope G
@@ -83,7 +84,7 @@ DSTL_SHARED double total_scatter(const Problem& problem, const Batch& batch, int
                                  const Moments& moments) {
   const double rows = batch.total_rows(), gap = problem.kernels > 0 ? moments.gap : 0;
   return moments.scatter[kSource] + moments.scatter[kTarget] +
-         gap * (batch.rows[kSource] / rows * batch.rows[kTarget]) +
+         gap * (batch.per_total_row * batch.rows[kSource] * batch.rows[kTarget]) +
          (problem.is_radial(l) ? 0 : rows * moments.mean_square);
 }
 
@@ -91,9 +92,9 @@ DSTL_SHARED double total_scatter(const Problem& problem, const Batch& batch, int
 template <class T>
 DSTL_SHARED T scale_for(const Batch& batch, double scatter) {
   int exponent = 0;
-  if (std::isfinite(scatter)) std::frexp(scatter / batch.total_rows(), &exponent);
+  if (std::isfinite(scatter)) std::frexp(scatter * batch.per_total_row, &exponent);
   const int limit = sizeof(T) == 4 ? 120 : 500;
-  return std::ldexp(T(1), greater(-limit, lesser(-exponent / 2, limit)));
+  return T(std::ldexp(1.0, greater(-limit, lesser(-exponent / 2, limit))));
 }
 
 namespace detail {
@@ -132,7 +133,8 @@ DSTL_SHARED void build_components(const Kernel& kernel, const Component* compone
   const bool has_width = kernel.traits.has_width && inverse > 0;
   layer.narrowest = saturate<T>(has_width ? kernel.least_scale * bandwidth : HUGE_VAL);
   const bool fades_out = has_width && sizeof(T) == 4;
-  layer.reach = saturate<T>(fades_out ? kernel.traits.reach * kernel.most_scale * bandwidth : HUGE_VAL);
+  layer.reach =
+      saturate<T>(fades_out ? kernel.traits.reach * kernel.most_scale * bandwidth : HUGE_VAL);
 }
 
 // A layer's kernel at one distance, summed in the order of the inner loop.
@@ -153,16 +155,18 @@ DSTL_SHARED T kernel_at(const KernelConstants<T>& constants, int l, T distance) 
 
 // Pair weights sum to zero, so a constant may be taken from K. See MIN_SHIFTED_KERNEL.
 template <class T>
-DSTL_SHARED T choose_shift(const Problem& problem, const KernelConstants<T>& constants) {
-  T at_zero = 1, at_mean = 1;
+DSTL_SHARED void choose_shift(const Problem& problem, KernelConstants<T>& constants) {
+  // A loss by class has neither of the cases that `is_wide` decides.
+  const bool measures = problem.weighting == BY_DOMAIN || problem.pairs != ALL_PAIRS;
+  T at_zero = 1, at_mean = measures;
   DSTL_NO_UNROLL
   for (int l = 0; l < problem.kernels; ++l) {
-    if (!constants.layer[l].is_radial) return 0;
-    at_zero *= kernel_at(constants, l, T(0));
-    if (problem.pairs != ALL_PAIRS)
-      at_mean *= kernel_at(constants, l, constants.layer[l].mean_distance);
+    const LayerConstants<T>& layer = constants.layer[l];
+    at_zero *= layer.is_radial ? kernel_at(constants, l, T(0)) : 0;
+    if (measures) at_mean *= layer.is_radial ? kernel_at(constants, l, layer.mean_distance) : 0;
   }
-  return at_mean >= T(MIN_SHIFTED_KERNEL) ? at_zero : 0;
+  constants.is_wide = at_mean >= T(MIN_SHIFTED_KERNEL);
+  constants.shift = constants.is_wide || problem.pairs == ALL_PAIRS ? at_zero : 0;
 }
 
 }  // namespace detail
@@ -200,8 +204,7 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     layer.scatter = scatter * square;
     layer.gap = constants.has_mmd ? moments.gap * square : 0;
     const double mean_distance = 2 * layer.scatter / (rows - 1);
-    layer.mean_distance =
-        T(layer.is_radial ? mean_distance : -2 * moments.mean_square * square);
+    layer.mean_distance = T(layer.is_radial ? mean_distance : -2 * moments.mean_square * square);
     layer.live = kernel.live && scatter > 0;
 
     const double given =
@@ -237,10 +240,10 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     layer.gradient_unit = detail::saturate<T>(unit);
     constants.coral_slope = T(coral_gradient != 0 ? coral_gradient / unit : 0);
     if (constants.has_mmd)
-      detail::build_components(problem.kernel[l], components,
-                               unit > 0 ? mmd_gradient / unit : 0, layer, constants.component);
+      detail::build_components(problem.kernel[l], components, unit > 0 ? mmd_gradient / unit : 0,
+                               layer, constants.component);
   }
-  constants.shift = detail::choose_shift(problem, constants);
+  detail::choose_shift(problem, constants);
 }
 
 // CORAL by covariances sees only their difference, so their traces stand in for coral_magnitude.

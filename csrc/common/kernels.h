@@ -2,7 +2,8 @@
 //
 // A family gives f and −f′ at u = distance · rate. Those two come apart so that constant factors
 // can go into the scalar. `Math` supplies exp2, log2 and rsqrt for V, which is one number on a GPU
-// and a vector of them on a CPU. To add a family, define its struct with its traits, and name it in with_family.
+// and a vector of them on a CPU. To add a family, define its struct with its traits, and name it in
+// with_family.
 #pragma once
 
 #include <cfloat>
@@ -28,7 +29,8 @@ struct KernelShape {
 // exp(−u)
 struct Gaussian {
   static constexpr int kCode = GAUSSIAN;
-  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true, /*reach=*/kMostExponent};
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true,
+                                        /*reach=*/kMostExponent};
 
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T>) {
@@ -40,7 +42,8 @@ struct Gaussian {
 // −√u. Rows that coincide get the slope 0 in place of an infinite one.
 struct Energy {
   static constexpr int kCode = ENERGY;
-  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/false, /*is_smooth=*/false, /*reach=*/HUGE_VAL};
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/false,
+                                        /*is_smooth=*/false, /*reach=*/HUGE_VAL};
 
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T>) {
@@ -54,7 +57,8 @@ struct Energy {
 // exp(−√u)
 struct Laplace {
   static constexpr int kCode = LAPLACE;
-  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/false, /*reach=*/kMostExponent * kMostExponent};
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/false,
+                                        /*reach=*/kMostExponent * kMostExponent};
 
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {
@@ -67,7 +71,8 @@ struct Laplace {
 // (1 + u / power)^−power
 struct RationalQuadratic {
   static constexpr int kCode = RATIONAL_QUADRATIC;
-  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true, /*reach=*/HUGE_VAL};
+  static constexpr FamilyTraits kTraits{/*is_radial=*/true, /*has_width=*/true, /*is_smooth=*/true,
+                                        /*reach=*/HUGE_VAL};
 
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {
@@ -86,7 +91,8 @@ struct RationalQuadratic {
 // norms are left out of the "distance", which is thus −2 x · y.
 struct Polynomial {
   static constexpr int kCode = POLYNOMIAL;
-  static constexpr FamilyTraits kTraits{/*is_radial=*/false, /*has_width=*/false, /*is_smooth=*/true, /*reach=*/HUGE_VAL};
+  static constexpr FamilyTraits kTraits{/*is_radial=*/false, /*has_width=*/false,
+                                        /*is_smooth=*/true, /*reach=*/HUGE_VAL};
 
   template <class Math, class V, class T>
   static DSTL_SHARED ValueAndSlope<V> at(V distance, T rate, KernelShape<T> shape) {

@@ -47,14 +47,27 @@ struct alignas(greater<int>(alignof(V), lesser<int>(16, sizeof(V) * N & -(sizeof
   DSTL_SHARED V& operator[](int i) { return item[i]; }
   DSTL_SHARED const V& operator[](int i) const { return item[i]; }
 
-  DSTL_SHARED void operator+=(const Pack& other) {
+  DSTL_SHARED Pack& operator+=(const Pack& other) {
     DSTL_UNROLL
     for (int i = 0; i < N; ++i) item[i] += other[i];
+    return *this;
+  }
+  DSTL_SHARED Pack operator-(const Pack& other) const {
+    Pack difference;
+    DSTL_UNROLL
+    for (int i = 0; i < N; ++i) difference[i] = item[i] - other[i];
+    return difference;
   }
   DSTL_SHARED Pack operator*(const Pack& other) const {
     Pack product;
     DSTL_UNROLL
     for (int i = 0; i < N; ++i) product[i] = item[i] * other[i];
+    return product;
+  }
+  DSTL_SHARED Pack operator*(V factor) const {
+    Pack product;
+    DSTL_UNROLL
+    for (int i = 0; i < N; ++i) product[i] = item[i] * factor;
     return product;
   }
 };

@@ -37,8 +37,8 @@ struct Kernel {
   bool live;
   double power, offset;
   bool expects_probabilities;
-  int first, count;  // its span of the problem's components, widest first
-  double total_weight;  // by which their weights were divided
+  int first, count;                // its span of the problem's components, widest first
+  double total_weight;             // by which their weights were divided
   double least_scale, most_scale;  // of the bandwidth, among them
 };
 
@@ -75,6 +75,7 @@ struct FeaturePair {
 
 struct Batch {
   Index rows[2];
+  double per_row[2], per_total_row;  // 1 / rows. A division would hold up a GPU's serial code
   int layers;
   FeaturePair layer[MAX_LAYERS];
   const std::int64_t* labels;  // only LMMD has labels and probabilities

@@ -12,8 +12,10 @@ __global__ void __launch_bounds__(kThreads) scale_each(const __grid_constant__ S
   const T factor = *static_cast<const T*>(args.factor);
   if (factor == 1) return;
   T* const values = static_cast<T*>(args.gradient[blockIdx.y]);
-  each_loaded<4, Index>(Index(blockIdx.x) * kThreads + threadIdx.x, args.size[blockIdx.y], Index(gridDim.x) * kThreads,
-      [&](Index i) { return values[i]; }, [&](Index i, T value) { values[i] = value * factor; });
+  each_loaded<4, Index>(
+      Index(blockIdx.x) * kThreads + threadIdx.x, args.size[blockIdx.y],
+      Index(gridDim.x) * kThreads, [&](Index i) { return values[i]; },
+      [&](Index i, T value) { values[i] = value * factor; });
 }
 
 }  // namespace
@@ -21,7 +23,9 @@ __global__ void __launch_bounds__(kThreads) scale_each(const __grid_constant__ S
 void scale_gradients(const Device& device, const ScaleArgs& args, std::uintptr_t handle) {
   const Stream stream(device, handle);
   const Index largest = *std::max_element(args.size, args.size + args.count);
-  const dim3 grid(unsigned(lesser<Index>(ceil_div(largest, 4 * kThreads), 4 * stream.multiprocessors)), args.count);
+  const dim3 grid(
+      unsigned(lesser<Index>(ceil_div(largest, 4 * kThreads), 4 * stream.multiprocessors)),
+      args.count);
   stream.launch(args.is_float64 ? scale_each<double> : scale_each<float>, grid, kThreads, args);
 }
 

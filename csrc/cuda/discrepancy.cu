@@ -15,7 +15,8 @@ void with_full_format(const Plan& plan, bool on_tensor_cores, Visit visit) {
   on_tensor_cores ? visit(Split{}) : visit(Fma<float>{});
 }
 
-// Calls visit(the edge of the tiles, as a constant). Only tensor cores have the registers for large ones.
+// Calls visit(the edge of the tiles, as a constant). Only tensor cores have the registers for large
+// ones.
 template <class F, class Visit>
 void with_tile_edge(const Batch& batch, const Stream& stream, Visit visit) {
   if constexpr (F::kUsesTensorCores)
@@ -53,9 +54,11 @@ void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_core
     return run_pass<TileSum<Half, kLargeTile>>(args, allocate, stream);
   with_full_format(plan, on_tensor_cores, [&](auto format) {
     using F = decltype(format);
-    if (plan.algorithm == DIFFERENCES) return run_pass<RowSum<typename F::Scalar>>(args, allocate, stream);
+    if (plan.algorithm == DIFFERENCES)
+      return run_pass<RowSum<typename F::Scalar>>(args, allocate, stream);
     if (plan.algorithm == COVARIANCES) return run_pass<CovarianceSum<F>>(args, allocate, stream);
-    with_tile_edge<F>(args.batch, stream, [&](auto edge) { run_pass<TileSum<F, edge.value>>(args, allocate, stream); });
+    with_tile_edge<F>(args.batch, stream,
+                      [&](auto edge) { run_pass<TileSum<F, edge.value>>(args, allocate, stream); });
   });
 }
 
@@ -64,7 +67,8 @@ void sum_columns(const Device& device, const LossArgs& args, const ColumnArgs& c
   const Stream stream(device, handle);
   with_full_format(args.plan, on_tensor_cores, [&](auto format) {
     using F = decltype(format);
-    run_pass<ColumnSum<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream, columns);
+    run_pass<ColumnSum<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream,
+                                                                          columns);
   });
 }
 

@@ -33,7 +33,8 @@ PYBIND11_MODULE(_cuda, module) {
       .def("scale_gradients",
            [](const cuda::Device& device, const std::vector<std::pair<Address, Index>>& gradients,
               Address factor, bool is_float64, Address stream) {
-             if (gradients.empty() || gradients.size() > 2 * MAX_LAYERS) throw std::length_error("too few or too many gradients");
+             if (gradients.empty() || gradients.size() > 2 * MAX_LAYERS)
+               throw std::length_error("too few or too many gradients");
              const py::gil_scoped_release release;
              cuda::ScaleArgs args{{}, {}, 0, pointer(factor), is_float64};
              for (const auto& [address, size] : gradients) {

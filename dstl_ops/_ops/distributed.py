@@ -49,10 +49,14 @@ class _OwnRows(torch.autograd.Function):
 class RankTeam:
     """Stands in for a back end. Each rank runs the real one on some panels, and they add up."""
 
-    has_all_differences, min_half_products = False, math.inf
+    max_difference_rows, min_half_products = 0, math.inf
 
     def __init__(self, backend: Backend, group: dist.ProcessGroup) -> None:
-        self.backend, self.group, self.median_distance = backend, group, backend.median_distance
+        self.backend, self.group = backend, group
+        self.median_distance, self.scale_gradients = (
+            backend.median_distance,
+            backend.scale_gradients,
+        )
 
     def discrepancy(
         self,
@@ -97,8 +101,8 @@ def gather(
     header += [0] * (HEADER_LENGTH - 1 - len(header))
     # Ranks can share the pairs only if all cut them into the same panels, weigh them by the same
     # kernel, and then make the same collective calls.
-    manner = backend.tiling_signature(), route, [x.item() for x in bandwidths if x is not None]
-    headers = _exchange([*header, zlib.crc32(repr(manner).encode())], group)
+    method = backend.tiling_signature(), route, [x.item() for x in bandwidths if x is not None]
+    headers = _exchange([*header, zlib.crc32(repr(method).encode())], group, features)
     are_alike = len({theirs.pop() for theirs in headers}) == 1
     _require_agreement(headers)
 
@@ -113,29 +117,41 @@ def gather(
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def reject(group: dist.ProcessGroup) -> None:
+def reject(group: dist.ProcessGroup, features: Sequence[object]) -> None:
     """Takes the place of `gather` on a rank with bad arguments, so that no other waits for it."""
     if isinstance(group, dist.ProcessGroup):
-        _exchange([REJECTED], group)
+        _exchange([REJECTED], group, features)
 
 
-def agree_on_test(permutations: int, seed: int, group: dist.ProcessGroup) -> int:
+def agree_on_test(
+    permutations: int, seed: int, group: dist.ProcessGroup, features: Features
+) -> int:
     """The first rank's seed, for all ranks to use."""
-    headers = _exchange([permutations, seed], group)
+    headers = _exchange([permutations, seed], group, features)
     if len(counts := {header[0] for header in headers}) > 1:
         raise ValueError(f"all ranks must ask for the same permutations, but got {sorted(counts)}")
     return headers[0][1]
 
 
-def exchange_device(group: dist.ProcessGroup) -> str:
-    """A device that the group serves. A rank with bad arguments may have no tensor to go by."""
+def exchange_device(group: dist.ProcessGroup, features: Sequence[object]) -> torch.device:
+    """A device that the group serves: the CPU, or else that of the features.
+
+    The current GPU may be every rank's, since nobody has to call torch.cuda.set_device. It is the
+    last resort of a rank whose bad arguments hold no tensor on a GPU.
+    """
     # This reads like "cpu:gloo,cuda:nccl", also where get_backend says only "undefined".
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return "cpu" if "cpu" in devices else devices[0]
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in served:
+        return torch.device("cpu")
+    given = [x for item in features for x in (item if isinstance(item, (list, tuple)) else [item])]
+    devices = [x.device for x in given if isinstance(x, Tensor) and x.device.type in served]
+    return devices[0] if devices else torch.device(served[0])
 
 
-def _exchange(header: list[int], group: dist.ProcessGroup) -> list[list[int]]:
-    device = exchange_device(group)
+def _exchange(
+    header: list[int], group: dist.ProcessGroup, features: Sequence[object]
+) -> list[list[int]]:
+    device = exchange_device(group, features)
     own = torch.tensor(header + [0] * (HEADER_LENGTH - len(header)), device=device)
     everyone = [torch.empty_like(own) for _ in range(group.size())]
     dist.all_gather(everyone, own, group=group)

@@ -9,7 +9,6 @@ from ..backends.constants import (
     FLOAT32,
     FLOAT64,
     HALF_PRODUCTS,
-    MAX_DIFFERENCE_ROWS,
     MEDIAN_BANDWIDTH,
     POLYNOMIAL,
     RING_PAIRS,
@@ -29,15 +28,12 @@ from ..backends.median import median_blocks
 from ..backends.torch_compat import allows_reduced_products
 from .problem import terms_of
 
-# When a GPU sums by differences, each block reads the whole batch. Reading this many values takes
-# about as long as the two further launches that tiles need.
-MAX_DIFFERENCE_READS = 150_000
+# When a GPU sums by differences, the whole batch is read for each row, about 128 rows at a time.
+# Reading this many values in turn takes as long as the three further launches that tiles need.
+MAX_DIFFERENCE_READS = 100_000
 # CORAL takes N²d operations over pairs of rows, and Nd² over covariances. Up to this many rows
 # pairs are the faster whatever the width, since they need fewer passes.
 MIN_COVARIANCE_ROWS = 128
-# Beside an MMD term CORAL's pairs cost almost nothing, so they serve batches this many times as
-# tall. Past that they cancel too often.
-SHARED_PAIRS_FACTOR = 4
 
 
 def evaluate(
@@ -57,7 +53,7 @@ def evaluate(
     if (
         problem.coral_weight
         and problem.kernels
-        and (algorithm == COVARIANCES or not is_radial(problem))
+        and not _shares_a_pass(backend, problem, features, algorithm)
     ):
         terms = [evaluate(backend, x, features, operands, with_gradient) for x in terms_of(problem)]
         return [x.add_(y) for x, y in zip(*terms, strict=True)]
@@ -111,18 +107,30 @@ def empty_results(features: Features, with_gradient: bool) -> list[Tensor]:
 def _algorithm(backend: Backend, problem: Problem, features: Features, operands: Operands) -> int:
     if problem.pairs == RING_PAIRS:
         return DIFFERENCES
-    if not (problem.coral_weight or backend.has_all_differences):
+    if not (problem.coral_weight or backend.max_difference_rows):
         return TILES
     (n, width), m = features[0].shape, features[1].shape[0]
     if problem.coral_weight:
-        factor = SHARED_PAIRS_FACTOR if problem.kernels else 1
-        if n + m > max(width, MIN_COVARIANCE_ROWS) * factor:
+        if n + m > max(width, MIN_COVARIANCE_ROWS):
             return COVARIANCES
         reads = 4 * width  # it reads the centres beside each feature
     else:
         reads = sum([x.shape[1] for x in (*features[::2], *operands[1:3]) if x is not None])
-    is_small = n + m <= MAX_DIFFERENCE_ROWS and (n + m) * reads <= MAX_DIFFERENCE_READS
-    return DIFFERENCES if is_small and backend.has_all_differences and is_radial(problem) else TILES
+    is_small = (
+        n + m <= backend.max_difference_rows
+        and (n + m) * reads * -(-(n + m) // 128) <= MAX_DIFFERENCE_READS
+    )
+    return DIFFERENCES if is_small and is_radial(problem) else TILES
+
+
+def _shares_a_pass(backend: Backend, problem: Problem, features: Features, algorithm: int) -> bool:
+    """Whether CORAL and an MMD are summed together. Only a small batch gains by that.
+
+    The rows are then centred by domain, so collapsed classes would make many pairs close.
+    """
+    if backend.max_difference_rows:
+        return algorithm == DIFFERENCES
+    return len(features[0]) + len(features[1]) <= MIN_COVARIANCE_ROWS and is_radial(problem)
 
 
 def _precisions(

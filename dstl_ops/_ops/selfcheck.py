@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64
 
 STEP, LAYER, TEST = "sa_convlstm_step", "SAConvLSTM1d", "mmd_test"
-CLASSES = 3
 SECONDS_PER_TIMING = 0.05
 
 
@@ -31,11 +30,13 @@ class Case:
     """The name of a class in `dstl_ops.kernels`, and its arguments."""
     weighted: bool = False
     """Whether each row has a weight of its own."""
+    classes: int = 3
 
     def __str__(self) -> str:
         words = [self.op, "x".join(map(str, self.shape))]
         words += [str(self.dtype).removeprefix("torch.")] * (self.dtype is not float32)
         words += ["collapsed"] * self.collapsed + ["weighted"] * self.weighted
+        words += [f"{self.classes} classes"] * (self.classes != Case.classes)
         words += map(str, self.kernel)
         return " ".join([*words, *(f"{name}={value}" for name, value in self.keywords.items())])
 
@@ -55,9 +56,10 @@ _EVERYWHERE = [
     Case("lmmd", (150, 131, 70), bfloat16),
     Case("mk_mmd", (150, 131, 70), float16, collapsed=True),
     Case("cor_mmd", (150, 131, 70), float64),
-    # A GPU's fused pass has three widths, of which 70 features take the widest.
-    Case("mk_mmd", (150, 131, 21)),
-    Case("lmmd", (150, 131, 50)),
+    # Narrow rows with many bandwidths, many classes with close pairs, and a narrow kernel.
+    Case("mk_mmd", (150, 131, 21), keywords={"kernel_num": 41}),
+    Case("lmmd", (150, 131, 52), collapsed=True, kernel=("Laplace",), classes=40),
+    Case("mk_mmd", (150, 131, 2), keywords={"fix_sigma": 0.02}),
     # The other kernels, the median and row weights, row by row and in tiles.
     Case("mk_mmd", (33, 30, 250), kernel=("Laplace", "median"), weighted=True),
     Case("lmmd", (150, 131, 70), collapsed=True, kernel=("Laplace",)),
@@ -83,7 +85,7 @@ def cases(panel_rows: int) -> list[Case]:
     rows = panel_rows // 2 + 37, panel_rows // 2 - 2
     return [
         *_EVERYWHERE,
-        # Several panels, in a GPU's fused pass and outside it, and with 16-bit products.
+        # Several panels, of narrow and of wide rows, and with 16-bit products.
         Case("mk_mmd", (*rows, 121), bfloat16),
         Case("lmmd", (*rows, 261), bfloat16),
         Case("mk_mmd", (*rows, 21)),
@@ -96,7 +98,7 @@ def cases(panel_rows: int) -> list[Case]:
     ]
 
 
-PANEL_ROWS = {"cuda": 3072, "cpu": 1536}  # The most that any device of the type takes.
+PANEL_ROWS = {"cuda": 4096, "cpu": 1536}  # The most that any device of the type takes.
 
 
 class Results(NamedTuple):
@@ -111,7 +113,7 @@ def prepare(
     generator = torch.Generator().manual_seed(0)
 
     def normal(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator)
+        return torch.randn(size, generator=generator, device="cpu")
 
     def place(x: Tensor) -> Tensor:
         return x.to(case.dtype).to(dtype or case.dtype).to(device)
@@ -137,10 +139,10 @@ _Problem = tuple[Callable[..., Sequence[Tensor]], list[Tensor], list[Tensor]]
 
 def _loss(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
     n, m, width = case.shape
-    logits = 4 * normal(n + m, CLASSES)
+    logits = 4 * normal(n + m, case.classes)
     labels, probs, features = logits.argmax(1), logits.softmax(1), normal(n + m, width)
     if case.collapsed:
-        features = normal(CLASSES, width)[labels] + 0.02 * features
+        features = normal(case.classes, width)[labels] + 0.02 * features
     # The domains differ enough that the loss does not cancel, so its error can be relative.
     inputs = [features[:n], 1.2 * features[n:] + 0.5]
     loss, keywords = getattr(api, case.op), dict(case.keywords)

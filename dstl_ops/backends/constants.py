@@ -14,7 +14,7 @@ FLOAT32, FLOAT64, FLOAT16, BFLOAT16, HALF_PRODUCTS = range(5)
 BY_DOMAIN, BY_PREDICTED_CLASS, BY_ANY_CLASS, BY_ROW = range(4)
 # Which pairs are summed: all, all but a row with itself, or each row with the next.
 ALL_PAIRS, DISTINCT_PAIRS, RING_PAIRS = range(3)
-# Families of kernels. All but the last are radial: functions of the distance.
+# Families of kernels. Their order means nothing: csrc/common/kernels.h gives each its traits.
 GAUSSIAN, LAPLACE, RATIONAL_QUADRATIC, ENERGY, POLYNOMIAL = range(5)
 # A kernel's bandwidth is a positive number, or one of these.
 MEAN_BANDWIDTH, TENSOR_BANDWIDTH, MEDIAN_BANDWIDTH = 0.0, -1.0, -2.0
@@ -27,6 +27,9 @@ PROBABILITY_TOLERANCE = 0.02
 # A distance found as ‖a‖² + ‖b‖² − 2a·b has an error in proportion to ‖a‖² + ‖b‖². A pair whose
 # distance is below this fraction of that sum is "close", and is redone from its rows' difference.
 CLOSE_FRACTION = 1 / 256
+# Under a kernel that is smooth at distance 0 that error is harmless, and only the gradient cancels.
+# CUDA sums it in an order that keeps its digits down to this fraction.
+SMOOTH_CLOSE_FRACTION = 1 / 8192
 # A narrow kernel magnifies the error. It counts as narrow if that sum exceeds its least bandwidth
 # by this factor, and more pairs are then close.
 NARROW_KERNEL_RATIO = 16.0
@@ -60,4 +63,4 @@ COVARIANCES_CANCELLATION = 4e-6
 MAX_CORAL_GAP = 1e3
 
 # The most rows for which CUDA can sum all pairs from differences: it has a thread for each.
-MAX_DIFFERENCE_ROWS = 128
+MAX_DIFFERENCE_ROWS = 256

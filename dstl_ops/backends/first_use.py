@@ -6,14 +6,15 @@ wrong numbers and no error, so each process tries a few small losses on each dev
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import constants
-from .constants import COVARIANCES, DIFFERENCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
+from .constants import DIFFERENCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
 from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
 
 # A back end's methods, with one more argument in front: whether to use tensor cores.
@@ -23,30 +24,37 @@ SumColumns = Callable[[bool, Problem, Plan, Features, Operands, Tensor], Tensor]
 Trial = Callable[[bool, int], list[Tensor]]
 
 _GAUSSIANS = Kernel(constants.GAUSSIAN, (0.5, 1.0), (1.0, 1.0), constants.MEAN_BANDWIDTH)
-_MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
-_LMMD = _MMD._replace(weighting=constants.BY_ANY_CLASS)
-_CORAL = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0)
+MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
+LMMD = MMD._replace(weighting=constants.BY_ANY_CLASS)
+CORAL = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0)
 
-# Each case has a problem, an algorithm, a precision and a width. Narrow rows take the fused pass,
-# and wide rows take panels. No size is a multiple of a tile.
-ROWS, NARROW, WIDE = (75, 62), 70, 150
-CASES = (
-    (_LMMD, TILES, FLOAT32, NARROW),
-    (_MMD, TILES, FLOAT32, WIDE),
-    (_MMD, TILES, HALF_PRODUCTS, NARROW),
-    (_CORAL, COVARIANCES, FLOAT32, NARROW),
-)
+
+class Case(NamedTuple):
+    """No size should be a multiple of a tile."""
+
+    problem: Problem
+    algorithm: int
+    precision: int
+    width: int
+    rows: int = 137
+
+
 # Sound kernels differ by about 1e-6 in float32, and those that lose their low halves by 1e-4.
 TOLERANCES = {FLOAT32: 2e-5, HALF_PRODUCTS: 3e-3}
 
 
 class TensorCoreCheck:
-    """Holds the verdict for one back end on one device."""
+    """Holds the verdict for one back end on one device. Its cases must reach all of its kernels."""
 
     def __init__(
-        self, name: str, device: torch.device, discrepancy: Discrepancy, sum_columns: SumColumns
+        self,
+        name: str,
+        device: torch.device,
+        discrepancy: Discrepancy,
+        sum_columns: SumColumns,
+        cases: Sequence[Case],
     ) -> None:
-        self.name, self.device = name, device
+        self.name, self.device, self.cases = name, device, cases
         self.discrepancy, self.sum_columns = discrepancy, sum_columns
         self.verdict: bool | None = None
         self._lock = threading.Lock()
@@ -86,14 +94,13 @@ class TensorCoreCheck:
             )
 
     def _trials(self) -> Iterator[tuple[Trial, int]]:
-        for problem, algorithm, precision, width in CASES:
-            yield partial(self._loss, problem, algorithm, width), precision
+        for case in self.cases:
+            yield partial(self._loss, case), case.precision
         yield self._column_sums, FLOAT32
 
-    def _loss(
-        self, problem: Problem, algorithm: int, width: int, on_tensor_cores: bool, precision: int
-    ) -> list[Tensor]:
-        features, classes = _sample(width, self.device)
+    def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+        problem, algorithm, _, width, rows = case
+        features, classes = _sample(rows, width, self.device)
         operands = NO_OPERANDS if problem.weighting == constants.BY_DOMAIN else classes
         results = [features[0].new_zeros(()), *map(torch.zeros_like, features)]
         plan = Plan(algorithm, precision, results[0].new_zeros((), dtype=torch.int32))
@@ -101,15 +108,16 @@ class TensorCoreCheck:
         return results
 
     def _column_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
-        features, _ = _sample(NARROW, self.device)
-        problem, plan = _MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
+        features, _ = _sample(137, 70, self.device)
+        problem, plan = MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
         members = torch.cat(list(features)) > 0
         return [self.sum_columns(on_tensor_cores, problem, plan, features, NO_OPERANDS, members)]
 
 
-def _sample(width: int, device: torch.device) -> tuple[Features, Operands]:
+def _sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:
     """Rows of three classes, one of them collapsed, with a pair of rows that nearly coincide."""
-    (n, m), generator = ROWS, torch.Generator().manual_seed(0)
+    n, m = count // 2 + 7, count - count // 2 - 7
+    generator = torch.Generator().manual_seed(0)
     rows = torch.randn(n + m, width, generator=generator, dtype=torch.float32, device="cpu")
     labels = torch.arange(n + m, device="cpu") % 3
     rows[::3] = rows[0] + 0.1 * rows[::3]

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import convlstm
 from .constants import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .convlstm import ConvLstmArgs, ConvLstmResults
-from .torch_compat import under_dispatch_mode, under_function_transform
+from .torch_compat import multiply_each, under_dispatch_mode, under_function_transform
 
 DTYPE_CODES = {
     torch.float32: FLOAT32,
@@ -86,8 +86,8 @@ class UnavailableError(Exception):
 
 
 class Backend(ABC):
-    # Whether it can sum all pairs of a small batch by DIFFERENCES. Any can sum the ring so.
-    has_all_differences = False
+    # The most rows whose pairs it should all sum by DIFFERENCES. Any back end can sum the ring so.
+    max_difference_rows = 0
     # The least N²d from which HALF_PRODUCTS save time.
     min_half_products = math.inf
     # So many multiplications in float64 take less time than launching a retry that does nothing.
@@ -114,6 +114,11 @@ class Backend(ABC):
 
         All tensors are contiguous. Results have the `accumulation_dtype` of the features.
         """
+
+    def scale_gradients(self, gradients: list[Tensor], factor: Tensor) -> None:
+        """Multiplies what `discrepancy` wrote, in place, by the gradient of the loss."""
+        if not (factor.is_cpu and factor.item() == 1):
+            multiply_each(gradients, factor)
 
     def median_distance(self, blocks: Tensor) -> Tensor:
         """The lower median of the squared distance between two rows of one block, in float64.
@@ -161,11 +166,14 @@ class Backend(ABC):
         """The gradients of the first three, contiguous and each in its own tensor's dtype."""
 
     def layer_forward(self, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults:
-        return convlstm.forward(self.step_forward, layer, with_tape)
+        # The layer has chosen its dtype, and autocast must not give the convolutions another.
+        with torch.autocast(layer.input.device.type, enabled=False):
+            return convlstm.forward(self.step_forward, layer, with_tape)
 
     def layer_backward(self, layer: ConvLstmArgs, *tape_and_upstream: Any) -> list[Tensor]:
         """Takes the arguments of `convlstm.backward`."""
-        return convlstm.backward(self.step_backward, layer, *tape_and_upstream)
+        with torch.autocast(layer.input.device.type, enabled=False):
+            return convlstm.backward(self.step_backward, layer, *tape_and_upstream)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -57,6 +57,7 @@ class Stream(ctypes.Structure):
         ("shared_accesses", ctypes.c_int64),
         ("bank_conflicts", ctypes.c_int64),
         ("bit_scans", ctypes.c_int64),
+        ("last_kernels", ctypes.c_void_p * 256),
     )
 
 
@@ -78,7 +79,7 @@ class EmulatedCudaBackend(CudaBackend):
 
     def allocate(self, size):
         # NaN as any float, so that reading what no kernel wrote shows in the result.
-        memory = torch.full((GUARD + size + GUARD,), 255, dtype=torch.uint8)
+        memory = torch.full((GUARD + size + GUARD,), 255, dtype=torch.uint8, device="cpu")
         self.guards += memory[:GUARD], memory[GUARD + size :]
         return memory[GUARD:]
 
@@ -101,7 +102,7 @@ class EmulatedCudaBackend(CudaBackend):
     def discrepancy(self, problem, plan, features, operands, results):
         def run():
             for result in [] if plan.is_retry else results:
-                result.fill_(7)
+                result.fill_(7 if plan.ranks == 1 else 0)
             CudaBackend.discrepancy(self, problem, plan, features, operands, results)
             return [result.clone() for result in results]
 

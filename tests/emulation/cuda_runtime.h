@@ -39,6 +39,7 @@ struct Stream {
   std::int64_t matrix_products;
   std::int64_t shared_accesses, bank_conflicts;  // of cp.async and ldmatrix, by lane
   std::int64_t bit_scans;  // the kernels make one for each close pair they visit
+  const void* last_kernels[256];  // of launch i at i % 256, if it has dynamic shared memory
 };
 inline Stream* stream;  // of the launch that is running
 
@@ -104,16 +105,16 @@ inline unsigned __ballot_sync(unsigned, int vote) {
   return own;
 }
 
+inline int __ffsll(std::uint64_t bits) { return __builtin_ffsll(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(std::uint64_t bits) { return __builtin_popcountll(bits); }
 inline int __ffs(int bits) {
   ++emulation::stream->bit_scans;
   return __builtin_ffs(bits);
 }
 
-#define __expf std::exp  // glibc declares that name
-inline float __fdividef(float x, float y) { return x / y; }
-
-inline void atomicOr(int* at, int bits) { *at |= bits; }
+inline void atomicOr(unsigned* at, unsigned bits) { *at |= bits; }
+inline void atomicExch(int* at, int value) { *at = value; }
 inline unsigned atomicInc(unsigned* at, unsigned last) {
   const unsigned before = *at;
   *at = before >= last ? 0 : before + 1;
@@ -163,7 +164,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (config->dynamicSmemBytes > emulation::reserved_shared_bytes[reinterpret_cast<void*>(kernel)])
     return cudaErrorInvalidConfiguration;
   emulation::Stream& stream = *(emulation::stream = config->stream);
-  ++stream.launches;
+  stream.last_kernels[stream.launches++ % 256] = config->dynamicSmemBytes ? reinterpret_cast<void*>(kernel) : nullptr;
   stream.most_shared_bytes =
       std::max<std::int64_t>(stream.most_shared_bytes, config->dynamicSmemBytes);
   if (stream.dry) return cudaSuccess;

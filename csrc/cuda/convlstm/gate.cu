@@ -30,10 +30,11 @@ struct Site {
 template <class T>
 struct StepPlan {
   GateStepArgs step;
+  Index gate_stride;        // from one gate of a channel to its next
   int reach;                // of the taps that can meet a sample
   int tile, margin;         // in positions
   Site<T>* sites;           // [block][gate][span], unless they fit in shared memory
-  double* weight_gradient;  // [block][gate][pool][tap]
+  double* weight_gradient;  // [gate][pool][tap][block]
 
   DSTL_SHARED int span() const { return tile + 2 * margin; }
   DSTL_SHARED Index positions() const { return step.batch * step.length; }
@@ -41,7 +42,9 @@ struct StepPlan {
 };
 
 struct Math {
-  static DSTL_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+  static DSTL_DEVICE float sigmoid(float x) {
+    return ptx::reciprocal(1 + ptx::exp2(x * float(-kLog2E)));
+  }
   static DSTL_DEVICE double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
   template <class T>
   static DSTL_DEVICE T tanh(T x) {
@@ -62,18 +65,18 @@ class GateTile {
         step_(plan.step),
         sites_(sites),
         first_(first),
+        first_sample_(first / step_.length),
         owned_(int(lesser<Index>(plan.tile, plan.positions() - first))) {}
 
   DSTL_DEVICE void forward() const {
     find_masks(0);
     each_place(0, [&](int split, const Place& place) {
       const Pack<T, kGates> mask = masks(place);
-      for (Index h = split; h < step_.channels; h += kChannelSplits) {
-        const Index at = cell_index(place, h);
-        const Update update(masked(load_gates(place, h), mask), load(step_.value.cell, at));
-        store(step_.value.hidden, at, update.hidden());
-        store(step_.value.next_cell, at, update.next);
-      }
+      each_channel<false>(split, place, [&](int, Index cell, Index, const Inputs& in) {
+        const Update update(in.gates * mask, in.cell);
+        store(step_.value.hidden, cell, update.hidden());
+        store(step_.value.next_cell, cell, update.next);
+      });
     });
   }
 
@@ -83,15 +86,20 @@ class GateTile {
     add_weight_gradient();
     find_pooled_gradients();
     each_place(0, [&](int split, const Place& place) {
-      each_gradient(split, place, [&](Index h, const Gradients& found) {
-        store(step_.gradient.cell, cell_index(place, h), found.cell);
+      const Pack<T, kGates> mask = masks(place);
+      const Site<T> sites[] = {site(kInput, place.offset), site(kForget, place.offset),
+                               site(kCandidate, place.offset), site(kOutput, place.offset)};
+      each_channel<true>(split, place, [&](int h, Index cell, Index gates, Inputs in) {
+        const Pack<T, kGates> masked =
+            Update(in.gates * mask, in.cell).backward(in.upstream, in.cell_gradient);
+        store(step_.gradient.cell, cell, in.cell_gradient);
+        Stored* to = static_cast<Stored*>(step_.gradient.gates) + gates;
         DSTL_UNROLL
-        for (int gate = 0; gate < kGates; ++gate) {
-          const Site<T>& own = site(gate, place.offset);
+        for (int gate = 0; gate < kGates; ++gate, to += plan_.gate_stride) {
+          const Site<T>& own = sites[gate];
           const T pooled =
               own.pooled_gradient[kMean] + (h == own.argmax ? own.pooled_gradient[kMax] : 0);
-          store(step_.gradient.gates, gate_index(place, gate, h),
-                found.masked[gate] * own.mask + pooled);
+          *to = Stored(masked[gate] * mask[gate] + pooled);
         }
       });
     });
@@ -102,11 +110,12 @@ class GateTile {
 
   struct Place {
     int offset;  // from the tile's first position
-    Index sample, position;
+    Index position;
+    Index cell, gates;  // the indices of channel 0
   };
-  struct Gradients {
-    Pack<T, kGates> gates, masked;  // the gates' values, and the gradient of gates · mask
-    T cell;
+  struct Inputs {
+    Pack<T, kGates> gates;
+    T cell, upstream, cell_gradient;
   };
 
   // One phase: visit(a gate or a split of the channels, a place) over the tile and a margin, and
@@ -115,12 +124,45 @@ class GateTile {
   DSTL_DEVICE void each_place(int margin, Visit visit) const {
     const int span = owned_ + 2 * margin;
     for (int item = threadIdx.x; item < kGates * span; item += kGateThreads) {
-      const int offset = item % span - margin;
-      const Index at = first_ + offset;
-      if (at >= 0 && at < plan_.positions())
-        visit(item / span, Place{offset, at / step_.length, at % step_.length});
+      const int part = (item >= span) + (item >= 2 * span) + (item >= 3 * span),
+                offset = item - part * span - margin;
+      if (first_ + offset < 0 || first_ + offset >= plan_.positions()) continue;
+      Index sample = first_sample_, position = first_ + offset - sample * step_.length;
+      if (position < 0 || position >= step_.length) {
+        sample = (first_ + offset) / step_.length;
+        position = first_ + offset - sample * step_.length;
+      }
+      visit(part, Place{offset, position, sample * plan_.gate_stride + position,
+                        sample * kGates * plan_.gate_stride + position});
     }
     __syncthreads();
+  }
+
+  // Calls visit(channel, its index in a cell, that of its first gate, its inputs) for one split of
+  // the channels. The next channel's loads are in flight meanwhile.
+  template <bool WithGradients, class Visit>
+  DSTL_DEVICE void each_channel(int split, const Place& place, Visit visit) const {
+    const auto inputs_at = [&](Index past) {
+      Inputs in{{}, load(step_.value.cell, place.cell + past), 0, 0};
+      const Stored* from = static_cast<const Stored*>(step_.value.gates) + place.gates + past;
+      DSTL_UNROLL
+      for (int gate = 0; gate < kGates; ++gate, from += plan_.gate_stride)
+        in.gates[gate] = widen(*from);
+      if (WithGradients) in.upstream = load(step_.gradient.hidden, place.cell + past);
+      if (WithGradients && step_.gradient.next_cell)
+        in.cell_gradient = load(step_.gradient.next_cell, place.cell + past);
+      return in;
+    };
+    const int channels = int(step_.channels);
+    const Index stride = kChannelSplits * step_.length;
+    Index past = split * step_.length;
+    Inputs next = split < channels ? inputs_at(past) : Inputs{};
+    DSTL_NO_UNROLL
+    for (int h = split; h < channels; h += kChannelSplits, past += stride) {
+      const Inputs own = next;
+      if (h + kChannelSplits < channels) next = inputs_at(past + stride);
+      visit(h, place.cell + past, place.gates + past, own);
+    }
   }
 
   // Calls visit(shift) for the taps that stay within the sample.
@@ -137,9 +179,11 @@ class GateTile {
           T(1) / step_.channels;  // taken first, so that the sum cannot overflow
       T mean = 0, max = -INFINITY;
       int argmax = 0;
+      const Stored* from =
+          static_cast<const Stored*>(step_.value.gates) + place.gates + gate * plan_.gate_stride;
 #pragma unroll 8
-      for (int h = 0; h < step_.channels; ++h) {
-        const T value = load(step_.value.gates, gate_index(place, gate, h));
+      for (int h = 0; h < int(step_.channels); ++h, from += step_.length) {
+        const T value = widen(*from);
         mean += value * inverse_count;
         argmax = value > max ? h : argmax;
         max = greater(value, max);
@@ -160,27 +204,12 @@ class GateTile {
     });
   }
 
-  // Calls visit(channel, its gradients) for one split of the channels.
-  template <class Visit>
-  DSTL_DEVICE void each_gradient(int split, const Place& place, Visit visit) const {
-    const Pack<T, kGates> mask = masks(place);
-    for (Index h = split; h < step_.channels; h += kChannelSplits) {
-      const Index at = cell_index(place, h);
-      Gradients found{load_gates(place, h), {}, 0};
-      if (step_.gradient.next_cell) found.cell = load(step_.gradient.next_cell, at);
-      const T upstream = load(step_.gradient.hidden, at), cell = load(step_.value.cell, at);
-      found.masked = Update(masked(found.gates, mask), cell).backward(upstream, found.cell);
-      visit(h, found);
-    }
-  }
-
   DSTL_DEVICE void find_logit_gradients() const {
     each_place(plan_.reach, [&](int split, const Place& place) {
+      const Pack<T, kGates> mask = masks(place);
       Pack<T, kGates> sum{};
-      each_gradient(split, place, [&](Index, const Gradients& found) {
-        DSTL_UNROLL
-        for (int gate = 0; gate < kGates; ++gate)
-          sum[gate] += found.masked[gate] * found.gates[gate];
+      each_channel<true>(split, place, [&](int, Index, Index, Inputs in) {
+        sum += Update(in.gates * mask, in.cell).backward(in.upstream, in.cell_gradient) * in.gates;
       });
       DSTL_UNROLL
       for (int gate = 0; gate < kGates; ++gate)
@@ -208,21 +237,28 @@ class GateTile {
     });
   }
 
-  // A thread owns a weight, and adds this tile to its block's sum.
+  // Four lanes own a weight, and add this tile to their block's sum.
   DSTL_DEVICE void add_weight_gradient() const {
+    const Team team{4};
     const bool is_first_tile = first_ == Index(blockIdx.x) * plan_.tile;
-    for (Index w = threadIdx.x; w < plan_.weights(); w += kGateThreads) {
-      const int row = int(w / step_.taps), gate = row / kPools, pool = row % kPools;
-      const int shift = int(w % step_.taps - step_.taps / 2);
-      Index position = first_ % step_.length;
+    const int taps = int(step_.taps), weights = int(plan_.weights());
+    // The weights come in whole warps, since there are eight for each tap.
+    for (int w = team.index(); w < weights; w += kGateThreads / team.size) {
+      const int row = w / taps, gate = row / kPools, pool = row % kPools,
+                shift = w % taps - taps / 2;
+      const int begin = team.rank() * (plan_.tile / team.size),
+                end = lesser(begin + plan_.tile / team.size, owned_);
+      Index position = (first_ + begin) % step_.length;
       T sum = 0;
-      for (int offset = 0; offset < owned_; ++offset) {
+      for (int offset = begin; offset < end; ++offset) {
         if (position + shift >= 0 && position + shift < step_.length)
           sum += site(gate, offset).logit_gradient * site(gate, offset + shift).pooled[pool];
         if (++position == step_.length) position = 0;
       }
-      double& total = plan_.weight_gradient[blockIdx.x * plan_.weights() + w];
-      total = (is_first_tile ? 0 : total) + sum;
+      sum += __shfl_xor_sync(~0u, sum, 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      double& total = plan_.weight_gradient[Index(w) * gridDim.x + blockIdx.x];
+      if (team.rank() == 0) total = (is_first_tile ? 0 : total) + sum;
     }
   }
 
@@ -233,26 +269,9 @@ class GateTile {
     const Index middle = (gate * kPools + pool) * step_.taps + step_.taps / 2;
     return static_cast<const T*>(step_.value.weight)[middle + shift];
   }
-  DSTL_DEVICE Index cell_index(const Place& place, Index h) const {
-    return (place.sample * step_.channels + h) * step_.length + place.position;
-  }
-  DSTL_DEVICE Index gate_index(const Place& place, int gate, Index h) const {
-    return ((place.sample * kGates + gate) * step_.channels + h) * step_.length + place.position;
-  }
-
-  template <class OfGate>
-  static DSTL_DEVICE Pack<T, kGates> all_gates(OfGate of) {
-    return {{of(kInput), of(kForget), of(kCandidate), of(kOutput)}};
-  }
   DSTL_DEVICE Pack<T, kGates> masks(const Place& place) const {
-    return all_gates([&](int gate) { return site(gate, place.offset).mask; });
-  }
-  DSTL_DEVICE Pack<T, kGates> load_gates(const Place& place, Index h) const {
-    return all_gates([&](int gate) { return load(step_.value.gates, gate_index(place, gate, h)); });
-  }
-  static DSTL_DEVICE Pack<T, kGates> masked(const Pack<T, kGates>& gates,
-                                            const Pack<T, kGates>& mask) {
-    return all_gates([&](int gate) { return gates[gate] * mask[gate]; });
+    const auto of = [&](int gate) { return site(gate, place.offset).mask; };
+    return {{of(kInput), of(kForget), of(kCandidate), of(kOutput)}};
   }
 
   static DSTL_DEVICE T load(const void* values, Index at) {
@@ -265,7 +284,7 @@ class GateTile {
   const StepPlan<T>& plan_;
   const GateStepArgs& step_;
   Site<T>* const sites_;
-  const Index first_;
+  const Index first_, first_sample_;
   const int owned_;
 };
 
@@ -287,8 +306,9 @@ __global__ void __launch_bounds__(kThreads)
     sum_weight_gradient(const __grid_constant__ StepPlan<T> plan, int blocks) {
   const Index w = Index(blockIdx.x) * kWarps + warp();
   double sum = 0;
-  for (int block = lane(); block < blocks; block += kWarp)
-    sum += plan.weight_gradient[block * plan.weights() + w];
+  each_loaded<8>(
+      lane(), blocks, kWarp, [&](int block) { return plan.weight_gradient[w * blocks + block]; },
+      [&](int, double part) { sum += part; });
   sum = warp_sum(sum);
   if (lane() == 0) static_cast<T*>(plan.step.gradient.weight)[w] = T(sum);
 }
@@ -299,6 +319,7 @@ void launch_step(const GateStepArgs& step, const Allocate& allocate, const Strea
   using T = Wide<Stored>;
   StepPlan<T> plan{};
   plan.step = step;
+  plan.gate_stride = step.channels * step.length;
   plan.reach = int(lesser(step.taps / 2, step.length - 1));
   // Backward needs the gradient of its neighbours' masks, and those need their own neighbours.
   plan.margin = plan.reach * (step.is_backward() ? 2 : 1);

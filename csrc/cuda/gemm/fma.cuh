@@ -16,15 +16,17 @@ struct Fma {
   using Pair = Pack<T, 2>;
 
   static constexpr int kBytes = sizeof(T);  // of an entry
+  static constexpr int kRunSteps = 1;       // that are summed before they join the total
   static constexpr bool kUsesTensorCores = false, kHasFullPrecision = true;
   static constexpr T kLeastPrecise = 0;  // smaller entries lose precision
 
-  // Returns the value as it was stored.
-  static DSTL_DEVICE T store(const Matrix<Fma>& matrix, int row, int column, T value) {
-    return reinterpret_cast<T*>(matrix.row(row))[column] = value;
+  static DSTL_DEVICE void store(const Matrix<Fma>& matrix, int row, int column, T value) {
+    reinterpret_cast<T*>(matrix.row(row))[column] = value;
   }
-  static DSTL_DEVICE void store_quad(const Matrix<Fma>& matrix, int row, int column, Quad<T> quad) {
-    reinterpret_cast<Quad<T>*>(matrix.row(row))[column / 4] = quad;
+  // Returns the values as they were stored.
+  static DSTL_DEVICE Quad<T> store_quad(const Matrix<Fma>& matrix, int row, int column,
+                                        Quad<T> quad) {
+    return reinterpret_cast<Quad<T>*>(matrix.row(row))[column / 4] = quad;
   }
   static DSTL_DEVICE Quad<T> load_quad(const Matrix<Fma>& matrix, int row, int column) {
     return reinterpret_cast<const Quad<T>*>(matrix.row(row))[column / 4];
@@ -54,7 +56,8 @@ struct Fma {
   // The right operand of zeros and ones that is_set(row, depth) describes.
   template <class IsSet>
   static DSTL_DEVICE auto indicator(IsSet is_set) {
-    return [=](int row, int depth) { return Pair{T(is_set(row, depth)), T(is_set(row, depth + 1))}; };
+    return
+        [=](int row, int depth) { return Pair{T(is_set(row, depth)), T(is_set(row, depth + 1))}; };
   }
 
   // Adds left · rightᵀ to `sum`.

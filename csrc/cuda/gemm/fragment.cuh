@@ -5,7 +5,7 @@
 // has two neighbouring columns out of every eight.
 #pragma once
 
-#include "cuda/runtime/reductions.cuh"
+#include "cuda/runtime/rows.cuh"
 
 namespace dstl::cuda {
 
@@ -27,11 +27,18 @@ DSTL_DEVICE void each_entry(Visit visit) {
   for (int entry = 0; entry < 8; ++entry) visit(entry, row_of(entry), column_of(entry));
 }
 
-// The entry of an array that belongs to the column of a fragment's entry. Neighbours come in one load.
+// For each of this lane's entries, the value of an array at its column.
 template <class T>
-DSTL_DEVICE T of_column(const T* values, int entry) {
-  const Pack<T, 2> pair = *reinterpret_cast<const Pack<T, 2>*>(values + column_of(entry & ~1));
-  return pair[entry % 2];
+DSTL_DEVICE Fragment<T> by_column(const T* values) {
+  const auto* const pairs = reinterpret_cast<const Pack<T, 2>*>(values + column_of(0));
+  const Pack<T, 2> low = pairs[0], high = pairs[4];
+  return {low[0], low[1], low[0], low[1], high[0], high[1], high[0], high[1]};
+}
+// And at its row.
+template <class T>
+DSTL_DEVICE Fragment<T> by_row(const T* values) {
+  const T low = values[row_of(0)], high = values[row_of(2)];
+  return {low, low, high, high, low, low, high, high};
 }
 
 // A tile of plain numbers in shared or global memory, which is accessed by fragments or by quads.
@@ -42,7 +49,12 @@ struct PlainTile {
 
   DSTL_DEVICE Fragment<T> load(int row, int column) const {
     Fragment<T> fragment;
-    each_entry([&](int e, int r, int) { fragment[e] = of_column(&at(row + r, column), e); });
+    each_entry([&](int e, int r, int c) {
+      if (e % 2) return;
+      const Pack<T, 2> pair = reinterpret_cast<const Pack<T, 2>&>(at(row + r, column + c));
+      fragment[e] = pair[0];
+      fragment[e + 1] = pair[1];
+    });
     return fragment;
   }
   DSTL_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
@@ -70,7 +82,8 @@ struct ParkedTile {
 // How a block shares out the quads of a tile. Each thread stays in one column of them.
 template <int Edge>
 struct TileQuads {
-  static constexpr int kAcross = Edge / 4, kRowStep = kThreads / kAcross, kPerThread = Edge / kRowStep;
+  static constexpr int kAcross = Edge / 4, kRowStep = kThreads / kAcross,
+                       kPerThread = Edge / kRowStep;
 
   static DSTL_DEVICE int row(int quad) { return threadIdx.x / kAcross + quad * kRowStep; }
   static DSTL_DEVICE int column() { return threadIdx.x % kAcross * 4; }

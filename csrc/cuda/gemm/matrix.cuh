@@ -12,44 +12,71 @@ enum Side { kLeft, kRight };
 // A matrix, or a window on one. Zeros pad its rows to whole steps.
 template <class F>
 struct Matrix {
+  static constexpr int kMostSlabBytes = 256;  // of a row
+
   char* data;
   int pitch;  // in bytes
-  int rows, columns;
+  int columns;
 
+  // A slab is read whole, and so may reach past the end of the last row.
   static Matrix take(Arena& arena, Index rows, Index columns) {
-    const Index padded = round_up(columns, kStep), pitch = padded * F::kBytes;
-    return {arena.take<char>(rows * pitch), int(pitch), int(rows), int(padded)};
+    const Index padded = round_up(columns, F::kRunSteps * kStep), pitch = padded * F::kBytes;
+    return {arena.take<char>(rows * pitch + kMostSlabBytes), int(pitch), int(padded)};
   }
   DSTL_DEVICE char* row(int i) const { return data + Index(i) * pitch; }
   // The window from this corner on. `column` is a multiple of kStep.
   DSTL_DEVICE Matrix from(int i, int column) const {
-    return {row(i) + column * F::kBytes, pitch, rows - i, columns - column};
+    return {row(i) + column * F::kBytes, pitch, columns - column};
   }
 };
 
-// Shared memory for the corner of a matrix. Whatever lies outside the matrix is 0.
+// Shared memory for a corner of a matrix. Each thread copies one 16-byte chunk of every few rows.
 template <class F, int Rows, int Columns>
 struct Slab {
-  // A row takes an odd number of 16-byte chunks. The same chunk of eight rows, which is what
-  // ldmatrix reads at a time, then covers all 32 banks.
+  // A row takes an odd number of chunks. The same chunk of eight rows, which is what ldmatrix reads
+  // at a time, then covers all 32 banks.
   static constexpr int kChunks = Columns * F::kBytes / 16, kPitch = (kChunks + 1) * 16;
-  static_assert(kChunks % 8 == 0 && kThreads % kChunks == 0 && Rows * kChunks % kThreads == 0);
+  static constexpr int kRowStep = kThreads / kChunks;
+  static_assert(kChunks % 8 == 0 && kThreads % kChunks == 0 && Rows % kRowStep == 0);
 
   alignas(16) char bytes[Rows * kPitch];
 
-  DSTL_DEVICE Matrix<F> matrix() { return {bytes, kPitch, Rows, Columns}; }
+  DSTL_DEVICE Matrix<F> matrix() { return {bytes, kPitch, Columns}; }
 
-  // The whole block starts the copy, and `pipeline` waits for it.
-  template <bool MayEndInside = true>
-  DSTL_DEVICE void fetch(const Matrix<F>& from) {
-    constexpr int kRowStep = kThreads / kChunks;
-    const int first = threadIdx.x / kChunks, offset = threadIdx.x % kChunks * 16;
-    const int rows = offset < from.columns * F::kBytes ? from.rows - first : 0;
-    const char* source = from.row(first) + offset;
+  static DSTL_DEVICE int own_row() { return threadIdx.x / kChunks; }
+  static DSTL_DEVICE int own_offset() { return threadIdx.x % kChunks * 16; }
+
+  // The whole block starts the copy, and `pipeline` waits for it. source(i) is the address of this
+  // thread's chunk of the row own_row() + i.
+  template <class Source>
+  DSTL_DEVICE void fetch(Source source, bool is_inside = true) {
     DSTL_UNROLL
-    for (int i = 0; i < Rows; i += kRowStep, source += Index(kRowStep) * from.pitch)
-      ptx::copy_async(bytes + (first + i) * kPitch + offset, source, !MayEndInside || i < rows);
+    for (int i = 0; i < Rows; i += kRowStep)
+      ptx::copy_async(bytes + (own_row() + i) * kPitch + own_offset(), source(i), is_inside);
   }
+};
+
+// A thread's place in a matrix that is fetched slab by slab: along its rows, or if `GoesDown`, down
+// its columns. Keeping it saves working out each address anew, which took more instructions than
+// the products. Going down, the columns past the matrix's last are 0.
+template <class SlabType, bool GoesDown>
+class SlabCursor {
+ public:
+  template <class F>
+  DSTL_DEVICE explicit SlabCursor(const Matrix<F>& matrix)
+      : at_(matrix.row(SlabType::own_row()) + SlabType::own_offset()),
+        pitch_(matrix.pitch),
+        is_inside_(!GoesDown || SlabType::own_offset() < matrix.columns * F::kBytes) {}
+
+  DSTL_DEVICE void fetch_next(SlabType& slab) {
+    slab.fetch([&](int i) { return at_ + Index(i) * pitch_; }, is_inside_);
+    at_ += GoesDown ? Index(sizeof slab / SlabType::kPitch) * pitch_ : 16 * SlabType::kChunks;
+  }
+
+ private:
+  const char* at_;
+  const int pitch_;
+  const bool is_inside_;
 };
 
 // For each step, calls fetch(step, stage) to start its copies, and use(step, stage) once they have
@@ -57,16 +84,21 @@ struct Slab {
 // before it does anything else with the stages.
 template <int Stages, class Fetch, class Use>
 DSTL_DEVICE void pipeline(int steps, Fetch fetch, Use use) {
-  DSTL_NO_UNROLL
-  for (int step = 1 - Stages; step < steps; ++step) {
-    ptx::wait_for_copies<Stages - 2>();
-    // Past this barrier the step's copies are visible, and all have left the stage that is
-    // refilled.
-    __syncthreads();
-    const unsigned ahead = step + Stages - 1;
-    if (int(ahead) < steps) fetch(ahead, ahead % Stages);
+  __syncthreads();  // all have left what was in the stages' place
+  DSTL_UNROLL
+  for (int step = 0; step < Stages - 1; ++step) {
+    if (step < steps) fetch(step, step);
     ptx::commit_copies();
-    if (step >= 0) use(step, unsigned(step) % Stages);
+  }
+  DSTL_NO_UNROLL
+  for (int step = 0, stage = 0, free = Stages - 1; step < steps; ++step) {
+    ptx::wait_for_copies<Stages - 2>();
+    __syncthreads();  // the step's copies are visible, and all have left the free stage
+    if (step + Stages - 1 < steps) fetch(step + Stages - 1, free);
+    ptx::commit_copies();
+    use(step, stage);
+    free = stage;
+    stage = stage == Stages - 1 ? 0 : stage + 1;
   }
 }
 

@@ -1,7 +1,8 @@
 // A block's product of Edge × Edge, in any format.
 //
-// No sum runs on for long inside the tensor cores, which truncate and would so bias it. Each 64 bytes
-// of depth are summed from zero, and then added to the total with an ordinary rounded addition.
+// No sum runs on for long inside the tensor cores, which truncate and would so bias it. Each 64
+// bytes of depth are summed from zero, and then added to the total with an ordinary rounded
+// addition.
 #pragma once
 
 #include "cuda/gemm/fma.cuh"
@@ -19,11 +20,16 @@ struct TileProduct {
   using T = typename F::Scalar;
   static constexpr int kDown = Edge / (4 * kStep), kAcross = Edge / (2 * kStep);
   static constexpr int kFragments = kDown * kAcross;  // of a warp
-  static constexpr int kDepth = 128 / F::kBytes;      // of a slab, which so takes whole cache lines
-  // A small tile's slab is used up sooner than the next can arrive. sm_75 has room for only two.
-  static constexpr int kStages = F::kUsesTensorCores && Edge == kSmallTile ? 4 : 2;
+  // Of a slab, which takes whole cache lines. A small tile needs two to be worth a barrier.
+  static constexpr int kDepth = (F::kUsesTensorCores && Edge == kSmallTile ? 256 : 128) / F::kBytes;
+  static constexpr int kStages = 2;
   // While one block multiplies, another can be in its epilogue or wait for memory.
-  static constexpr int kResidentBlocks = F::kUsesTensorCores && Edge == kSmallTile ? 3 : 2;
+  static constexpr int kResidentBlocks = sizeof(T) == 8                              ? 1
+                                         : F::kUsesTensorCores && Edge == kSmallTile ? 3
+                                                                                     : 2;
+
+  // Only a small tile has the registers to load one run's operands while it multiplies another's.
+  static constexpr int kUnrolledRuns = F::kUsesTensorCores && Edge == kSmallTile ? 4 : 1;
 
   // The depth runs along a slab's rows or, if it is transposed, down its columns.
   template <bool IsTransposed, class Stored = F>
@@ -34,8 +40,8 @@ struct TileProduct {
   };
 
   // The corner of one of this warp's fragments.
-  static DSTL_DEVICE int row(int f) { return (warp() % 4 * kDown + f / kAcross) * kStep; }
-  static DSTL_DEVICE int column(int f) { return (f % kAcross * 2 + warp() / 4) * kStep; }
+  static DSTL_DEVICE int row(unsigned f) { return (warp() % 4 * kDown + f / kAcross) * kStep; }
+  static DSTL_DEVICE int column(unsigned f) { return (f % kAcross * 2 + warp() / 4) * kStep; }
 
   // The window that begins that far across the tile and into the depth.
   template <bool IsTransposed, class Stored>
@@ -43,23 +49,23 @@ struct TileProduct {
     return IsTransposed ? matrix.from(depth, across) : matrix.from(across, depth);
   }
 
-  // Adds unit · left · rightᵀ to `total`, for two slabs. Past that depth, and past that many of the
-  // product's columns, they hold only zeros.
-  template <bool LeftIsTransposed, bool RightIsTransposed, class Right>
-  static DSTL_DEVICE void add_slab(Fragment<T>* total, const Matrix<F>& left,
-                                   const Matrix<Right>& right, int depth, int columns, T unit) {
-    constexpr int kSteps = F::kHasFullPrecision ? 1 : 2;
-    DSTL_NO_UNROLL
-    for (int k = 0; k < lesser(depth, int(kDepth)); k += kSteps * kStep) {
+  // Adds unit · left · rightᵀ to `total`, for two slabs, up to that depth. left(row, depth) loads
+  // an operand. Only that many of the product's columns are wanted.
+  template <bool RightIsTransposed, class Left, class Right>
+  static DSTL_DEVICE void add_slab(Fragment<T>* total, Left left, const Matrix<Right>& right,
+                                   int depth, int columns, T unit) {
+    constexpr int kSteps = F::kRunSteps;
+#pragma unroll kUnrolledRuns
+    for (int k = 0; k < kDepth; k += kSteps * kStep) {
+      if (k > 0 && k >= depth) break;
       typename F::Operand a[kDown][kSteps];
       DSTL_UNROLL
       for (int i = 0; i < kDown * kSteps; ++i)
-        a[i / kSteps][i % kSteps] = F::template load<kLeft, LeftIsTransposed>(
-            at<LeftIsTransposed>(left, row(i / kSteps * kAcross), k + i % kSteps * kStep));
+        a[i / kSteps][i % kSteps] = left(row(i / kSteps * kAcross), k + i % kSteps * kStep);
       DSTL_UNROLL
       for (int j = 0; j < kAcross; ++j) {
         // The branch also keeps the compiler from starting all the loads at once, and spilling.
-        if (Edge == kLargeTile && column(j) >= columns) break;
+        if (Edge == kLargeTile && j > 0 && column(j) >= columns) break;
         Fragment<T> part[kDown] = {};
         DSTL_UNROLL
         for (int s = 0; s < kSteps; ++s) {
@@ -80,14 +86,18 @@ struct TileProduct {
   template <bool IsTransposed>
   static DSTL_DEVICE void add(Fragment<T>* total, Stages<IsTransposed>& stages,
                               const Matrix<F>& left, const Matrix<F>& right, int depth) {
-    const auto fetch = [&](int step, int stage) {
-      stages.slab[stage][kLeft].fetch(at<IsTransposed>(left, 0, step * kDepth));
-      stages.slab[stage][kRight].fetch(at<IsTransposed>(right, 0, step * kDepth));
+    SlabCursor<SlabOf<IsTransposed>, IsTransposed> of_left(left), of_right(right);
+    const auto fetch = [&](int, int stage) {
+      of_left.fetch_next(stages.slab[stage][kLeft]);
+      of_right.fetch_next(stages.slab[stage][kRight]);
     };
     pipeline<kStages>((depth + kDepth - 1) / kDepth, fetch, [&](int step, int stage) {
-      add_slab<IsTransposed, IsTransposed>(
-          total, stages.slab[stage][kLeft].matrix(), stages.slab[stage][kRight].matrix(),
-          depth - step * kDepth, IsTransposed ? right.columns : right.rows, 1);
+      const auto load_left = [&](int across, int k) {
+        return F::template load<kLeft, IsTransposed>(
+            at<IsTransposed>(stages.slab[stage][kLeft].matrix(), across, k));
+      };
+      add_slab<IsTransposed>(total, load_left, stages.slab[stage][kRight].matrix(),
+                             depth - step * kDepth, Edge, 1);
     });
   }
 

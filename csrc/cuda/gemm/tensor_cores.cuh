@@ -21,36 +21,31 @@ struct TensorCores {
   using Coarse = TensorCores<1>;
   using Fine = TensorCores<2>;
 
-  static constexpr int kBytes = 2 * Pieces;
+  static constexpr int kBytes = 2 * Pieces, kRunSteps = 2 / Pieces;
   static constexpr bool kUsesTensorCores = true, kHasFullPrecision = Pieces == 2;
   // From here on the last piece is a normal number.
   static constexpr float kLeastPrecise = kHasFullPrecision ? 0x1p-3f : 0x1p-14f;
 
-  static DSTL_DEVICE float store(const Matrix<TensorCores>& matrix, int row, int column,
-                                 float value) {
+  static DSTL_DEVICE void store(const Matrix<TensorCores>& matrix, int row, int column,
+                                float value) {
     const Pack<unsigned, Pieces> pieces = split(value, 0);
-    float stored = 0;
     DSTL_UNROLL
-    for (int p = 0; p < Pieces; ++p) {
+    for (int p = 0; p < Pieces; ++p)
       *reinterpret_cast<std::uint16_t*>(address(matrix, row, column, p)) = pieces[p];
-      stored += ptx::from_halves(pieces[p])[0];
-    }
-    return stored;
   }
-  static DSTL_DEVICE void store_quad(const Matrix<TensorCores>& matrix, int row, int column,
-                                     Quad<float> quad) {
+  static DSTL_DEVICE Quad<float> store_quad(const Matrix<TensorCores>& matrix, int row, int column,
+                                            Quad<float> quad) {
     const Pack<unsigned, Pieces> low = split(quad[0], quad[1]), high = split(quad[2], quad[3]);
+    Quad<float> stored{};
     DSTL_UNROLL
-    for (int p = 0; p < Pieces; ++p) quad_piece(matrix, row, column, p) = {low[p], high[p]};
+    for (int p = 0; p < Pieces; ++p)
+      stored += widen(quad_piece(matrix, row, column, p) = {low[p], high[p]});
+    return stored;
   }
   static DSTL_DEVICE Quad<float> load_quad(const Matrix<TensorCores>& matrix, int row, int column) {
     Quad<float> quad{};
     DSTL_UNROLL
-    for (int p = 0; p < Pieces; ++p) {
-      const Pack<unsigned, 2> piece = quad_piece(matrix, row, column, p);
-      DSTL_UNROLL
-      for (int i = 0; i < 4; ++i) quad[i] += ptx::from_halves(piece[i / 2])[i % 2];
-    }
+    for (int p = 0; p < Pieces; ++p) quad += widen(quad_piece(matrix, row, column, p));
     return quad;
   }
 
@@ -76,22 +71,25 @@ struct TensorCores {
   static DSTL_DEVICE Operand load_global(const Matrix<TensorCores>& corner) {
     Operand operand;
     DSTL_UNROLL
-    for (int i = 0; i < 4 * Pieces; ++i) {
-      const int m = i % 4, p = i / 4;
-      const Pack<unsigned, 2> piece = quad_piece(corner, first_row(S, m) + row_of(0), lane() % 4 * 4, p);
-      operand.piece[p][m] = piece[first_depth(S, m) / 8];
+    for (int i = 0; i < 2 * Pieces; ++i) {
+      const int slot = i % 2, p = i / 2;
+      const Pack<unsigned, 2> piece = quad_piece(corner, row_of(2 * slot), lane() % 4 * 4, p);
+      operand.piece[p][S == kLeft ? slot : 2 * slot] = piece[0];
+      operand.piece[p][S == kLeft ? slot + 2 : 2 * slot + 1] = piece[1];
     }
     return operand;
   }
 
   template <class IsSet>
-  static DSTL_DEVICE typename Coarse::Operand indicator(IsSet is_set) {
+  static DSTL_DEVICE auto indicator(IsSet is_set) {
     constexpr unsigned kOne = 0x3c00;
     typename Coarse::Operand operand;
     DSTL_UNROLL
     for (int m = 0; m < 4; ++m) {
-      const int row = first_row(kRight, m) + row_of(0), depth = first_depth(kRight, m) + column_of(0);
-      operand.piece[0][m] = (is_set(row, depth) ? kOne : 0) | (is_set(row, depth + 1) ? kOne << 16 : 0);
+      const int row = first_row(kRight, m) + row_of(0),
+                depth = first_depth(kRight, m) + column_of(0);
+      operand.piece[0][m] =
+          (is_set(row, depth) ? kOne : 0) | (is_set(row, depth + 1) ? kOne << 16 : 0);
     }
     return operand;
   }
@@ -99,7 +97,8 @@ struct TensorCores {
   // The right operand may have fewer pieces. The small products come first, so that the sum is
   // truncated only once at its full size.
   template <class Right>
-  static DSTL_DEVICE void accumulate(Fragment<float>& sum, const Operand& left, const Right& right) {
+  static DSTL_DEVICE void accumulate(Fragment<float>& sum, const Operand& left,
+                                     const Right& right) {
     if constexpr (Pieces == 2) multiply(sum, left.piece[1], right.piece[0]);
     if constexpr (Right::kPieces == 2) multiply(sum, left.piece[0], right.piece[1]);
     multiply(sum, left.piece[0], right.piece[0]);
@@ -109,13 +108,18 @@ struct TensorCores {
   // A step's first pieces are followed by its second ones, so each fills a sector of 32 bytes.
   static DSTL_DEVICE char* address(const Matrix<TensorCores>& matrix, int row, unsigned column,
                                    int piece) {
-    return matrix.row(row) + int(column / kStep * kStep * kBytes + column % kStep * 2) + 2 * kStep * piece;
+    return matrix.row(row) + int(column / kStep * kStep * kBytes + column % kStep * 2) +
+           2 * kStep * piece;
   }
   static DSTL_DEVICE Pack<unsigned, 2>& quad_piece(const Matrix<TensorCores>& matrix, int row,
                                                    int column, int piece) {
     return *reinterpret_cast<Pack<unsigned, 2>*>(address(matrix, row, column, piece));
   }
 
+  static DSTL_DEVICE Quad<float> widen(Pack<unsigned, 2> piece) {
+    const Pack<float, 2> low = ptx::from_halves(piece[0]), high = ptx::from_halves(piece[1]);
+    return {low[0], low[1], high[0], high[1]};
+  }
   static DSTL_DEVICE Pack<unsigned, Pieces> split(float first, float second) {
     const unsigned rounded = ptx::to_halves(first, second);
     if constexpr (Pieces == 1) {
@@ -134,7 +138,8 @@ struct TensorCores {
     return side == kLeft ? m / 2 * 8 : m % 2 * 8;
   }
 
-  static DSTL_DEVICE void multiply(Fragment<float>& sum, const ptx::Matrices& a, const ptx::Matrices& b) {
+  static DSTL_DEVICE void multiply(Fragment<float>& sum, const ptx::Matrices& a,
+                                   const ptx::Matrices& b) {
     ptx::mma(sum.item, a, b[0], b[1]);
     ptx::mma(sum.item + 4, a, b[2], b[3]);
   }
@@ -143,7 +148,32 @@ struct TensorCores {
 using Half = TensorCores<1>;
 using Split = TensorCores<2>;
 
-// Two powers of two. Values times `scale` lie at the top of float16's range, and `unit` undoes that.
+// Rounds to float16's digits, up or down by a fixed pseudo-random sequence. The slopes between two
+// tight clusters are all alike. Rounded to the nearest they would all err alike, and the errors
+// would add up where needs_full_products takes them to average out.
+class RandomRounding {
+ public:
+  DSTL_DEVICE explicit RandomRounding(unsigned seed) : state_(seed * kMultiplier) {
+    state_ ^= state_ >> 15;
+  }
+
+  DSTL_DEVICE Quad<float> operator()(Quad<float> values) {
+    constexpr int kDropped = 13;  // bits of a float32
+    for (float& value : values.item) {
+      state_ = state_ * kMultiplier + 1;
+      value = bit_cast<float>((bit_cast<unsigned>(value) + (state_ >> (32 - kDropped))) &
+                              ~0u << kDropped);
+    }
+    return values;
+  }
+
+ private:
+  static constexpr unsigned kMultiplier = 0x915f77f5;
+  unsigned state_;
+};
+
+// Two powers of two. Values times `scale` lie at the top of float16's range, and `unit` undoes
+// that.
 template <class T>
 struct OperandScale {
   T scale, unit;
@@ -155,7 +185,8 @@ DSTL_DEVICE OperandScale<T> operand_scale(T largest) {
   if constexpr (F::kUsesTensorCores) {
     constexpr int kMantissa = 23, kBias = 127;
     const int exponent = greater((bit_cast<int>(largest) >> kMantissa & 0xff) - kTopExponent, 1);
-    return {bit_cast<float>((2 * kBias - exponent) << kMantissa), bit_cast<float>(exponent << kMantissa)};
+    return {bit_cast<float>((2 * kBias - exponent) << kMantissa),
+            bit_cast<float>(exponent << kMantissa)};
   } else {
     return {1, 1};
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/pair.h"
-#include "cuda/runtime/reductions.cuh"
+#include "cuda/runtime/rows.cuh"
 
 namespace dstl::cuda {
 
@@ -15,10 +15,9 @@ struct Counters {
 
 // The means of a layer's features. The pooled one is 0 under a kernel that is not radial.
 constexpr int kPooled = 2, kMeans = 3;  // after those of kSource and kTarget
-template <class T>
-struct alignas(2 * sizeof(T)) Mean {
-  T rounded, rest;  // the rounding error alone can exceed the spread of distant features
-};
+// Each comes in two parts, since its rounding error alone can exceed the spread of distant
+// features.
+enum MeanPart { kRounded, kRest, kMeanParts };
 
 // LMMD's classes: see prepare/weights.cuh.
 template <class T>
@@ -39,53 +38,59 @@ struct Call {
   int weighting, pairs, components;
   T domain_weights[2][3];  // the rows of W for BY_DOMAIN
   T coral_weights[2];
+  unsigned source_share;  // of all rows, in units of 2⁻³², rounded up
 
   Counters* counters;
   unsigned* tickets;  // for SplitK, and zeroed too
   Classes<T> classes;
-  Mean<T>* means[MAX_LAYERS];  // [kMeans][feature]
+  T* means[MAX_LAYERS];  // see `mean`
   KernelConstants<T>* constants;
   Sums* sums;
   SumsPack* sums_of_block;  // for finish_loss
 
   DSTL_DEVICE bool is_idle() const { return plan.is_retry && !*plan.cancelled; }
 
-  template <class Input>
-  DSTL_DEVICE const Input* row(const Input*, int l, Index i) const {
-    return static_cast<const Input*>(batch.layer[l].features[batch.domain_of(i)]) +
-           batch.within_domain(i) * batch.layer[l].width;
-  }
-
   // The row at a position of the order in which gradients are summed. It alternates between the
   // domains, whose terms nearly cancel. A running sum thus stays small, and so does its rounding.
   DSTL_DEVICE int interleaved_row(int position) const {
-    const Index n = batch.rows[kSource], sources_before = position * n / batch.total_rows();
-    const bool is_source = (position + 1) * n >= (sources_before + 1) * batch.total_rows();
-    return int(is_source ? sources_before : n + position - sources_before);
+    const auto sources_before = [&](unsigned p) {
+      return int(std::uint64_t(p) * source_share >> 32);
+    };
+    const int before = sources_before(position);
+    return sources_before(position + 1) > before ? before
+                                                 : int(batch.rows[kSource]) + position - before;
   }
 
-  DSTL_DEVICE T feature(int l, Index i, Index k) const {
-    const FeaturePair& layer = batch.layer[l];
-    return read<T>(layer.features[batch.domain_of(i)], layer.dtype,
-                   batch.within_domain(i) * layer.width + k);
+  // A zero pads it to whole quads.
+  DSTL_DEVICE T* mean(int l, int which, MeanPart part) const {
+    return means[l] + (which * kMeanParts + part) * ((batch.layer[l].width + 3) & -4);
+  }
+  // For the quad x from feature k on.
+  DSTL_DEVICE Quad<T> about_mean(int l, int which, int k, const Quad<T>& x) const {
+    return x - quad_at(mean(l, which, kRounded), k) - quad_at(mean(l, which, kRest), k);
   }
 
-  DSTL_DEVICE Mean<T>& mean(int l, int which, Index k) const {
-    return means[l][which * batch.layer[l].width + k];
+  // The quad of row i's gradient from feature k on. Past the row's end it is 0.
+  DSTL_DEVICE Quad<T> load_gradient(int l, int i, int k) const {
+    Quad<T> quad{};
+    with_gradient(l, i, k, [&](auto* at, bool is_aligned, int count) {
+      if (is_aligned) return void(quad = of_each(quad_at(at, 0), [](auto x) { return T(x); }));
+      DSTL_UNROLL
+      for (int e = 0; e < 4; ++e)
+        if (e < count) quad[e] = at[e];
+    });
+    return quad;
   }
-  DSTL_DEVICE T about_mean(int l, int which, Index k, T x) const {
-    const Mean<T> centre = mean(l, which, k);
-    return x - centre.rounded - centre.rest;
-  }
-
-  // Calls visit(the gradient of row i), which may be float32 even if T is not.
-  template <class Visit>
-  DSTL_DEVICE void gradient(int l, Index i, Visit visit) const {
-    void* const matrix = batch.layer[l].gradient[batch.domain_of(i)];
-    const Index first = batch.within_domain(i) * batch.layer[l].width;
-    if constexpr (sizeof(T) == 8)
-      if (batch.is_float64()) return visit(static_cast<double*>(matrix) + first);
-    visit(static_cast<float*>(matrix) + first);
+  DSTL_DEVICE void store_gradient(int l, int i, int k, Quad<T> quad, bool adds) const {
+    if (adds) quad += load_gradient(l, i, k);
+    with_gradient(l, i, k, [&](auto* at, bool is_aligned, int count) {
+      using Out = std::remove_pointer_t<decltype(at)>;
+      if (is_aligned)
+        return void(*reinterpret_cast<Quad<Out>*>(at) = of_each(quad, [](T x) { return Out(x); }));
+      DSTL_UNROLL
+      for (int e = 0; e < 4; ++e)
+        if (e < count) at[e] = Out(quad[e]);
+    });
   }
 
   DSTL_SHARED Index weight_columns() const {
@@ -106,11 +111,28 @@ struct Call {
     tally.predicted = classes.likeliest[lesser(witness, last)] == column;
     return tally.counts(weighting);
   }
+
+ private:
+  // Calls visit(the entry's address, whether it begins an aligned quad, the entries left in its
+  // row). The gradient may be float32 even if T is not.
+  template <class Visit>
+  DSTL_DEVICE void with_gradient(int l, int i, int k, Visit visit) const {
+    const FeaturePair& layer = batch.layer[l];
+    const int width = int(layer.width), n = int(batch.rows[kSource]);
+    void* const matrix = i < n ? layer.gradient[kSource] : layer.gradient[kTarget];
+    const Index index = Index(i < n ? i : i - n) * width + k;
+    const bool is_aligned = width % 4 == 0 && reinterpret_cast<std::uintptr_t>(matrix) % 16 == 0;
+    if constexpr (sizeof(T) == 8)
+      if (batch.is_float64())
+        return visit(static_cast<double*>(matrix) + index, is_aligned, width - k);
+    visit(static_cast<float*>(matrix) + index, is_aligned, width - k);
+  }
 };
 
 // From the sums so far. One thread calls this.
 template <class T>
-DSTL_DEVICE void write_loss(const Call<T>& call, const KernelConstants<T>& constants, const Sums& sums) {
+DSTL_DEVICE void write_loss(const Call<T>& call, const KernelConstants<T>& constants,
+                            const Sums& sums) {
   if (!call.batch.loss) return;  // a permutation test has none
   const double loss = total_loss(constants, sums);
   if (call.batch.is_float64())
@@ -122,8 +144,8 @@ DSTL_DEVICE void write_loss(const Call<T>& call, const KernelConstants<T>& const
         constants.has_coral && has_cancelled(call.plan.algorithm, call.batch, constants, sums);
 }
 
-// Every thread of the grid's first `blocks` blocks brings its sums. They are added to the call's, and
-// the loss is written.
+// Every thread of the grid's first `blocks` blocks brings its sums. They are added to the call's,
+// and the loss is written.
 template <class T>
 DSTL_DEVICE void finish_loss(const Call<T>& call, SumsPack own, int blocks) {
   if (!grid_sums(own, call.sums_of_block, &call.counters->ticket, blocks)) return;

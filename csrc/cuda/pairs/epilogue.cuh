@@ -13,100 +13,114 @@ struct Pairs {
   unsigned close;
 };
 
-// It holds what the fragments of 16 rows share.
-template <class F>
+// Shared memory with a tile's products, and what is known of its rows and then of its columns.
+template <class T, int Edge>
+struct EpilogueMemory {
+  ParkedTile<T, Edge> parked;
+  T norm[2 * Edge], weight_unit[2 * Edge], close_limit[Edge];
+  KernelConstants<T> constants;
+};
+
+// The corners `i` and `j` of a fragment count from the tile's.
+template <class F, int Edge>
 class Epilogue {
   using T = typename F::Scalar;
+  static constexpr T kMostError =
+      sizeof(T) == 4 ? 0x1p-16 : 0x1p-44;  // of a distance, over the norms
 
  public:
-  DSTL_DEVICE Epilogue(const Packed<F>& packed, const KernelConstants<T>& constants, int l, int row)
+  // The whole block calls this, with the products of layer l for the tile at that corner.
+  DSTL_DEVICE Epilogue(const Call<T>& call, const Packed<F>& packed, int l, int row, int column,
+                       const Fragment<T>* products, EpilogueMemory<T, Edge>& memory)
       : packed_(packed),
         layer_(packed.layer[l]),
+        memory_(memory),
         row_(row),
+        column_(column),
         has_groups_(layer_.groups->count > 1),
         product_unit_(layer_.groups->operand_unit * layer_.groups->operand_unit) {
-    const LayerConstants<T>& own = constants.layer[l];
-    DSTL_UNROLL
-    for (int slot = 0; slot < 2; ++slot) {
-      const int i = row + row_of(2 * slot);
-      if (packed.weight_units) weight_unit_[slot] = packed.weight_units[i];
-      if (!constants.has_mmd) continue;
-      norm_[slot] = layer_.norms[i];
-      const T limit = close_limit_of_row(layer_.error_norms[i], own.is_smooth, own.narrowest, own.reach);
-      limit_[slot] = own.is_radial ? limit : -HUGE_VALF;
-    }
+    const int t = threadIdx.x % (2 * Edge), position = t < Edge ? row + t : column + t - Edge;
+    const T weight_unit = packed.weight_units ? packed.weight_units[position] : 0;
+    const T norm = layer_.norms ? layer_.norms[position] : 0;
+    const T error_norm =
+        layer_.norms ? greater(layer_.error_norms[position], layer_.groups->least_norm) : 0;
+    const LayerConstants<T>& own = call.constants->layer[l];
+    const CloseRule<T> rule{own.is_smooth, call.weighting == BY_DOMAIN && call.constants->is_wide,
+                            own.mean_distance, own.narrowest, own.reach};
+    const T limit = own.is_radial ? rule.limit(error_norm) : -HUGE_VALF;
+    TileProduct<F, Edge>::park(products, memory.parked.view());
+    copy_constants(memory.constants, *call.constants, call.components);
+    if (threadIdx.x < 2 * Edge) memory.norm[t] = norm, memory.weight_unit[t] = weight_unit;
+    if (threadIdx.x < Edge) memory.close_limit[t] = limit;
+    __syncthreads();
   }
 
-  DSTL_DEVICE int row() const { return row_; }
-  // From a product of stored residuals to units of z.
-  DSTL_DEVICE T product_unit() const { return product_unit_; }
+  // In units of z.
+  DSTL_DEVICE Fragment<T> products(int i, int j) const {
+    return memory_.parked.view().load(i, j) * product_unit_;
+  }
 
   // A close pair gets a lower bound in place of its distance.
-  DSTL_DEVICE Pairs<T> distances(int column, const Fragment<T>& products) const {
-    Pairs<T> pairs{has_groups_ ? offsets_between_groups(column) : sums_of_norms(column), 0};
+  DSTL_DEVICE Pairs<T> distances(int i, int j) const {
+    Fragment<T> offsets = by_row(memory_.norm + i) += by_column(memory_.norm + Edge + j);
+    if (has_groups_) offsets = offsets_between_groups(row_ + i, column_ + j);
+    Pairs<T> pairs{offsets - memory_.parked.view().load(i, j) * (2 * product_unit_), 0};
+    const Fragment<T> limit = by_row(memory_.close_limit + i);
     bool has_close = false;
-    each_entry([&](int e, int, int) {
-      pairs.value[e] -= 2 * product_unit_ * products[e];
-      has_close |= pairs.value[e] < limit_[row_slot(e)];
-    });
-    if (has_close)
+    each_entry([&](int e, int, int) { has_close |= pairs.value[e] < limit[e]; });
+    if (has_close) {
+      // Rows that equal their centres, as repeated ones may, have 0 here and an exact distance.
+      const Fragment<T> norms = by_row(layer_.error_norms + row_ + i) +=
+          by_column(layer_.error_norms + column_ + j);
       each_entry([&](int e, int r, int c) {
-        if (!(pairs.value[e] < limit_[row_slot(e)])) return;
-        const bool is_diagonal = row_ + r == column + c;
-        const T most_error = layer_.error_norms[row_ + r] * T(SMOOTH_CLOSE_FRACTION / 4);
-        pairs.value[e] = is_diagonal ? 0 : greater<T>(pairs.value[e] - most_error, 0);
-        pairs.close |= unsigned(!is_diagonal) << e;
+        if (!(pairs.value[e] < limit[e])) return;
+        const bool is_diagonal = row_ + i + r == column_ + j + c;
+        pairs.value[e] = is_diagonal ? 0 : greater<T>(pairs.value[e] - norms[e] * kMostError, 0);
+        pairs.close |= unsigned(!is_diagonal && norms[e] > 0) << e;
       });
+    }
     __syncwarp();  // the matrix instructions that follow need all lanes together
     return pairs;
   }
 
-  // (WWᵀ)_ij. W is thin, so its operands come straight from the cache.
-  DSTL_DEVICE Fragment<T> weights(int column) const {
+  // (WWᵀ)_ij. One step of W comes straight from the cache. The product of a wider one is `waiting`.
+  DSTL_DEVICE Fragment<T> weights(int i, int j, const PlainTile<T>& waiting) const {
     using Fine = typename F::Fine;
-    using Operands = Pack<typename Fine::Operand, 2>;
     const Matrix<Fine>& matrix = packed_.weights;
-    Fragment<T> weight;
-    each_entry([&](int e, int, int) { weight[e] = matrix.data ? 0 : 1; });
-    DSTL_NO_UNROLL
-    for (int c = 0; c < matrix.columns; c += kStep) {
-      const Operands operands{Fine::template load_global<kLeft>(matrix.from(row_, c)),
-                              Fine::template load_global<kRight>(matrix.from(column, c))};
-      Fragment<T> part{};
-      Fine::accumulate(part, operands[kLeft], operands[kRight]);
-      weight += part;
+    const Fragment<T> of_rows = by_row(memory_.weight_unit + i);
+    const Fragment<T> of_columns = by_column(memory_.weight_unit + Edge + j);
+    if (matrix.columns == 0) return of_rows * of_columns;
+    Fragment<T> weight{};
+    if (matrix.columns > kStep) {
+      weight = waiting.load(i, j);
+    } else {
+      const Matrix<Fine> thin{matrix.data, kStep * Fine::kBytes, kStep};
+      Fine::accumulate(weight, Fine::template load_global<kLeft>(thin.from(row_ + i, 0)),
+                       Fine::template load_global<kRight>(thin.from(column_ + j, 0)));
     }
-    each_entry([&](int e, int, int) {
-      weight[e] = weight[e] * weight_unit_[row_slot(e)] * of_column(packed_.weight_units + column, e);
-    });
-    return weight;
+    return weight * of_rows * of_columns;
   }
 
  private:
-  DSTL_DEVICE Fragment<T> sums_of_norms(int column) const {
-    Fragment<T> sums;
-    each_entry([&](int e, int, int) { sums[e] = norm_[row_slot(e)] + of_column(layer_.norms + column, e); });
-    return sums;
-  }
-
   // See prepare/pack.cuh.
-  DSTL_DEVICE Fragment<T> offsets_between_groups(int column) const {
-    const T* const of_rows = layer_.to_centres + Index(row_) * MAX_GROUPS;
+  DSTL_DEVICE Fragment<T> offsets_between_groups(int row, int column) const {
+    const T* const of_rows = layer_.to_centres + Index(row) * MAX_GROUPS;
     const T* const of_columns = layer_.to_centres + Index(column) * MAX_GROUPS;
+    const Fragment<int> g = by_row(layer_.group_at + row), h = by_column(layer_.group_at + column);
     Fragment<T> sums;
     each_entry([&](int e, int r, int c) {
-      const int g = layer_.group_at[row_ + r], h = of_column(layer_.group_at + column, e);
-      sums[e] = of_rows[r * MAX_GROUPS + h] - layer_.groups->separation[g][h] + of_columns[c * MAX_GROUPS + g];
+      sums[e] = of_rows[r * MAX_GROUPS + h[e]] - layer_.groups->separation[g[e]][h[e]] +
+                of_columns[c * MAX_GROUPS + g[e]];
     });
     return sums;
   }
 
   const Packed<F>& packed_;
   const typename Packed<F>::Layer& layer_;
-  const int row_;
+  EpilogueMemory<T, Edge>& memory_;
+  const int row_, column_;
   const bool has_groups_;
   const T product_unit_;
-  T norm_[2], limit_[2], weight_unit_[2];  // by row_slot
 };
 
 }  // namespace dstl::cuda

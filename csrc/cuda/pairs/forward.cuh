@@ -26,6 +26,10 @@ struct Tile {
   // A tile on the diagonal holds both (i, j) and (j, i). Any other stands for its mirror image too.
   DSTL_DEVICE bool is_mirrored() const { return row != column; }
 
+  DSTL_DEVICE PlainTile<T> waiting_weights() const {
+    return panel.waiting(call.batch.layers - 1, number);
+  }
+
   // Leaves the pairs of these bits to close.cuh. `i` and `j` are their fragment's corner.
   DSTL_DEVICE void mark_close(unsigned close, int i, int j, bool both_ways) const {
     atomicExch(&call.counters->close_panel, panel.number);
@@ -39,7 +43,7 @@ struct Tile {
 
   // The whole block turns layer l's values into an operand. Slopes have no bound that is known in
   // advance, so the tile's largest sets the unit. Returns this thread's part of
-  // Σ value² · (‖r_i‖² + ‖r_j‖²), if the format needs that judged.
+  // Σ value² · (‖r_i‖² + ‖r_j‖² + ‖μ_g − μ_h‖²), if the format needs that judged.
   DSTL_DEVICE double write(int l, const PlainTile<T>& values) const {
     using Quads = TileQuads<Edge>;
     Quad<T> own[Quads::kPerThread];
@@ -54,35 +58,53 @@ struct Tile {
     if (threadIdx.x == 0) panel.units[l][number] = unit;
 
     const Matrix<F> operand = panel.operand(l, number);
-    const T* const norms = packed.layer[l].error_norms;
-    T terms = 0;
+    RandomRounding rounding((panel.number * 4099 + number) * kThreads + threadIdx.x);
     DSTL_UNROLL
     for (int q = 0; q < Quads::kPerThread; ++q) {
-      const Quad<T> scaled = own[q] * Quad<T>{scale, scale, scale, scale};
-      F::store_quad(operand, Quads::row(q), Quads::column(), scaled);
-      if constexpr (!F::kHasFullPrecision) own[q] = scaled;
+      own[q] = own[q] * scale;
+      if constexpr (!F::kHasFullPrecision) own[q] = rounding(own[q]);
+      F::store_quad(operand, Quads::row(q), Quads::column(), own[q]);
     }
-    if constexpr (!F::kHasFullPrecision) {
-      const Quad<T> of_columns = *reinterpret_cast<const Quad<T>*>(norms + column + Quads::column());
-      DSTL_UNROLL
-      for (int q = 0; q < Quads::kPerThread; ++q) {
-        const T of_row = norms[row + Quads::row(q)];
-        DSTL_UNROLL
-        for (int i = 0; i < 4; ++i) terms += own[q][i] * own[q][i] * (of_row + of_columns[i]);
+    return F::kHasFullPrecision ? 0 : double(sum_terms(packed.layer[l], own)) * unit * unit;
+  }
+
+ private:
+  template <int N>
+  DSTL_DEVICE T sum_terms(const typename Packed<F>::Layer& layer,
+                          const Quad<T> (&values)[N]) const {
+    using Quads = TileQuads<Edge>;
+    const int j = column + Quads::column();
+    const Quad<T> of_columns = *reinterpret_cast<const Quad<T>*>(layer.error_norms + j);
+    const bool has_groups = layer.groups->count > 1;
+    const Quad<int> groups =
+        has_groups ? *reinterpret_cast<const Quad<int>*>(layer.group_at + j) : Quad<int>{};
+    T terms = 0;
+    DSTL_UNROLL
+    for (int q = 0; q < N; ++q) {
+      const int i = row + Quads::row(q);
+      const T of_row = layer.error_norms[i];
+      Quad<T> norms{of_row, of_row, of_row, of_row};
+      norms += of_columns;
+      if (has_groups) {
+        const T* const separation = layer.groups->separation[layer.group_at[i]];
+        norms += {separation[groups[0]], separation[groups[1]], separation[groups[2]],
+                  separation[groups[3]]};
       }
+      DSTL_UNROLL
+      for (int e = 0; e < 4; ++e) terms += values[q][e] * values[q][e] * norms[e];
     }
-    return F::kHasFullPrecision ? 0 : double(terms) * unit * unit;
+    return terms;
   }
 };
 
 // Where the blocks of pair_forward leave their sums.
 struct TileSums {
-  SumsPack* of_loss;  // [tile]
+  SumsPack* of_loss;       // [tile]
   Pack<double, 1>* terms;  // [layer][tile], for needs_full_products
 };
 
-// The reduction of a loss: it sums the pairs, and leaves their slopes. JMMD's earlier layers wait in
-// the panel as distances, so the registers hold one layer however many there are.
+// The reduction of a loss: it sums the pairs, and leaves their slopes. JMMD's earlier layers wait
+// in the panel as distances, so the registers hold one layer however many there are.
 template <class F, int Edge>
 struct LossReduction {
   using T = typename F::Scalar;
@@ -92,26 +114,27 @@ struct LossReduction {
   CoralSums<T> coral{};
 
   // `i` and `j` are the corner of fragment f within the tile.
-  DSTL_DEVICE void add(const Tile<F, Edge>& tile, const Epilogue<F>& epilogue, int l, int f, int i, int j) {
+  DSTL_DEVICE void add(const Tile<F, Edge>& tile, const Epilogue<F, Edge>& epilogue, int l, int f,
+                       int i, int j) {
     const KernelConstants<T>& constants = tile.constants;
     const int column = tile.column + j;
     if (!constants.has_mmd) return add_coral(tile, epilogue, i, j);
 
     // A pair that is close in one layer is redone in all.
     __shared__ std::uint8_t was_close[TileProduct<F, Edge>::kFragments][kThreads];
-    Pairs<T> pairs = epilogue.distances(column, tile.parked.load(i, j));
+    Pairs<T> pairs = epilogue.distances(i, j);
     if (l > 0) pairs.close |= was_close[f][threadIdx.x];
     if (l < constants.layers - 1) {
       was_close[f][threadIdx.x] = pairs.close;
       return tile.panel.waiting(l, tile.number).store(i, j, pairs.value);
     }
 
-    Fragment<T> weight = epilogue.weights(column);
-    if (tile.call.pairs == DISTINCT_PAIRS && epilogue.row() == column)
+    Fragment<T> weight = epilogue.weights(i, j, tile.waiting_weights());
+    if (tile.call.pairs == DISTINCT_PAIRS && tile.row + i == column)
       each_entry([&](int e, int r, int c) { weight[e] = r == c ? 0 : weight[e]; });
     if (pairs.close) {
       each_entry([&](int e, int, int) { weight[e] = pairs.close >> e & 1 ? 0 : weight[e]; });
-      tile.mark_close(pairs.close, epilogue.row(), column, tile.is_mirrored());
+      tile.mark_close(pairs.close, tile.row + i, column, tile.is_mirrored());
     }
     __syncwarp();
 
@@ -119,8 +142,8 @@ struct LossReduction {
       return layer == l ? pairs.value : tile.panel.waiting(layer, tile.number).load(i, j);
     };
     const auto store = [&](int layer, const Fragment<T>& slopes) {
-      // Rows that coincide keep the slope 0. It would add nothing to their gradient but rounding, and
-      // could dwarf the tile's other slopes.
+      // Rows that coincide keep the slope 0. It would add nothing to their gradient but rounding,
+      // and could dwarf the tile's other slopes.
       const T coincident = constants.layer[layer].is_radial ? 0 : NAN;  // which nothing equals
       Fragment<T> values = load(layer);
       each_entry([&](int e, int, int) { values[e] = values[e] == coincident ? 0 : slopes[e]; });
@@ -129,9 +152,10 @@ struct LossReduction {
       else
         tile.panel.waiting(layer, tile.number).store(i, j, values);
     };
-    mmd += constants.layers == 1
-        ? mmd_term<ThreadMath<T>, 1>(constants, weight, [&](int) { return load(l); }, [&](int, const Fragment<T>& slopes) { store(l, slopes); })
-        : mmd_term<ThreadMath<T>>(constants, weight, load, store);
+    mmd += constants.layers == 1 ? mmd_term<ThreadMath<T>, 1>(
+                                       constants, weight, [&](int) { return load(l); },
+                                       [&](int, const Fragment<T>& slopes) { store(l, slopes); })
+                                 : mmd_term<ThreadMath<T>>(constants, weight, load, store);
     tile.parked.store(i, j, pairs.value);
   }
 
@@ -144,7 +168,8 @@ struct LossReduction {
     const int layers = tile.call.batch.wants_gradient() ? tile.constants.layers : 0;
     DSTL_NO_UNROLL
     for (int l = 0; l < layers; ++l) {
-      Pack<double, 1> terms{tile.write(l, l == layers - 1 ? tile.parked : tile.panel.waiting(l, tile.number))};
+      Pack<double, 1> terms{
+          tile.write(l, l == layers - 1 ? tile.parked : tile.panel.waiting(l, tile.number))};
       if constexpr (!F::kHasFullPrecision) {
         block_sums(terms);
         if (threadIdx.x == 0) sums.terms[l * gridDim.x + tile.number] = {terms[0] * copies / 2};
@@ -153,11 +178,12 @@ struct LossReduction {
   }
 
  private:
-  DSTL_DEVICE void add_coral(const Tile<F, Edge>& tile, const Epilogue<F>& epilogue, int i, int j) {
-    const Fragment<T> weight = epilogue.weights(tile.column + j);
-    Fragment<T> values = tile.parked.load(i, j);
+  DSTL_DEVICE void add_coral(const Tile<F, Edge>& tile, const Epilogue<F, Edge>& epilogue, int i,
+                             int j) {
+    const Fragment<T> weight = epilogue.weights(i, j, tile.waiting_weights());
+    Fragment<T> values = epilogue.products(i, j);
     each_entry([&](int e, int, int) {
-      values[e] = coral_pair(tile.constants, values[e] * epilogue.product_unit(), weight[e], coral);
+      values[e] = coral_pair(tile.constants, values[e], weight[e], coral);
     });
     tile.parked.store(i, j, values);
   }
@@ -166,22 +192,36 @@ struct LossReduction {
 template <class F, int Edge>
 union ForwardMemory {
   typename TileProduct<F, Edge>::template Stages<false> stages;
-  ParkedTile<typename F::Scalar, Edge> parked;
+  typename TileProduct<typename F::Fine, Edge>::template Stages<false> weight_stages;
+  EpilogueMemory<typename F::Scalar, Edge> epilogue;
 };
+
+// With many classes WWᵀ is a product as large as the distances'. It waits for them in the panel.
+template <class F, int Edge>
+DSTL_DEVICE void multiply_weights(const Tile<F, Edge>& tile, ForwardMemory<F, Edge>& memory) {
+  using Product = TileProduct<typename F::Fine, Edge>;
+  const auto& weights = tile.packed.weights;
+  Fragment<typename F::Scalar> products[Product::kFragments] = {};
+  Product::add(products, memory.weight_stages, weights.from(tile.row, 0),
+               weights.from(tile.column, 0), weights.columns);
+  Product::park(products, tile.waiting_weights());
+}
 
 // The grid's axes are the tiles and the splits of the depth.
 template <class F, int Edge, class Reduction, class T>
 __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
     pair_forward(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
-                 const __grid_constant__ Panel<F, Edge> panel, const SplitK<T> split, const typename Reduction::Output output) {
+                 const __grid_constant__ Panel<F, Edge> panel, const SplitK<T> split,
+                 const typename Reduction::Output output) {
   using Product = TileProduct<F, Edge>;
   if (call.is_idle()) return;
   auto& memory = ptx::shared_memory<ForwardMemory<F, Edge>>();
-  // They arrive with the first slab.
-  __shared__ KernelConstants<T> constants;
-  copy_constants(constants, *call.constants, call.components, [](auto* to, auto* from) { ptx::copy_async(to, from, true); });
   const Pack<int, 2> corner = panel.corner_of(blockIdx.x);
-  const Tile<F, Edge> tile{call, constants, packed, panel, int(blockIdx.x), corner[0], corner[1], memory.parked.view()};
+  const Tile<F, Edge> tile{
+      call,      memory.epilogue.constants,    packed, panel, int(blockIdx.x), corner[0],
+      corner[1], memory.epilogue.parked.view()};
+
+  if (packed.weights.columns > kStep && blockIdx.y == 0) multiply_weights(tile, memory);
 
   DSTL_NO_UNROLL
   for (int l = 0;; ++l) {
@@ -189,29 +229,31 @@ __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlock
     Span depth{0, residuals.columns};
     if (l == 0) depth = depth.part(blockIdx.y, split.count, Product::kDepth);
     Fragment<T> products[Product::kFragments] = {};
-    Product::add(products, memory.stages, residuals.from(tile.row, depth.begin), residuals.from(tile.column, depth.begin), depth.size());
+    Product::add(products, memory.stages, residuals.from(tile.row, depth.begin),
+                 residuals.from(tile.column, depth.begin), depth.size());
     if (l == 0 && !split.gather(tile.number, blockIdx.y, products)) return;
-    Product::park(products, tile.parked);
+    const Epilogue<F, Edge> epilogue(call, packed, l, tile.row, tile.column, products,
+                                     memory.epilogue);
 
     Reduction reduction;
     DSTL_NO_UNROLL
-    for (int first = 0; first < Product::kFragments; first += Product::kAcross) {
-      const Epilogue<F> epilogue(packed, constants, l, tile.row + Product::row(first));
-      DSTL_NO_UNROLL
-      for (int f = first; f < first + Product::kAcross; ++f)
-        reduction.add(tile, epilogue, l, f, Product::row(first), Product::column(f));
-    }
+    for (int f = 0; f < Product::kFragments; ++f)
+      reduction.add(tile, epilogue, l, f, Product::row(f), Product::column(f));
     if (l == call.batch.layers - 1) return reduction.finish(tile, output);
   }
 }
 
 template <class Reduction, class F, int Edge, class T>
 void launch_forward(const Call<T>& call, const Packed<F>& packed, const Panels<F, Edge>& panels,
-                    const Panel<F, Edge>& panel, const typename Reduction::Output& output, const Stream& stream) {
-  const int kLeastSplitDepth = knob("FDEPTH", 256);  // below which adding up the parts takes longer than they save
-  const SplitK<T> split = panels.split(panel.tile_count(), call.batch.layer[0].width / kLeastSplitDepth);
+                    const Panel<F, Edge>& panel, const typename Reduction::Output& output,
+                    const Stream& stream) {
+  // Adding up shorter parts, or a third block's, takes longer than it saves.
+  constexpr int kLeastSplitDepth = 256, kSplitBlocks = 2;
+  const SplitK<T> split =
+      panels.split(panel.tile_count(), call.batch.layer[0].width / kLeastSplitDepth, kSplitBlocks);
   stream.launch_with<ForwardMemory<F, Edge>>(pair_forward<F, Edge, Reduction, T>,
-      dim3(panel.tile_count(), split.count), call, packed, panel, split, output);
+                                             dim3(panel.tile_count(), split.count), call, packed,
+                                             panel, split, output);
 }
 
 }  // namespace dstl::cuda

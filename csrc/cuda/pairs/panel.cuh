@@ -15,12 +15,13 @@ struct Span {
   // One of `count` nearly equal parts, in whole multiples of `unit`.
   DSTL_DEVICE Span part(int index, int count, int unit) const {
     const int units = (size() + unit - 1) / unit;
-    return {begin + index * units / count * unit, lesser(begin + (index + 1) * units / count * unit, end)};
+    return {begin + index * units / count * unit,
+            lesser(begin + (index + 1) * units / count * unit, end)};
   }
 };
 
-// A value for each pair of `rows` and `columns`, tile by tile. Tiles below the diagonal are left out.
-// A tile is stored as an operand in the format F, with a unit of its own.
+// A value for each pair of `rows` and `columns`, tile by tile. Tiles below the diagonal are left
+// out. A tile is stored as an operand in the format F, with a unit of its own.
 //
 // Close pairs are not in the tiles. They have a bit each, which close.cuh finds and clears.
 template <class F, int Edge>
@@ -46,21 +47,22 @@ struct Panel {
   }
   // The first row and column of a tile.
   DSTL_DEVICE Pack<int, 2> corner_of(int tile) const {
-    const int across = is_on_diagonal() ? int((std::sqrt(8.0f * tile + 1) - 1) / 2) : tile / (rows.size() / Edge);
+    const int across =
+        is_on_diagonal() ? int((std::sqrt(8.0f * tile + 1) - 1) / 2) : tile / (rows.size() / Edge);
     const int column = columns.begin + across * Edge;
     return {rows.begin + (tile - tile_at(rows.begin, column)) * Edge, column};
   }
 
   DSTL_DEVICE Matrix<F> operand(int l, int tile) const {
-    return {tiles[l] + tile * tile_bytes, Edge * F::kBytes, Edge, Edge};
+    return {tiles[l] + tile * tile_bytes, Edge * F::kBytes, Edge};
   }
-  // The same memory, where an earlier layer of JMMD waits for the last one.
+  // The same memory, where JMMD's earlier layers or WWᵀ wait for the last distances.
   DSTL_DEVICE PlainTile<T> waiting(int l, int tile) const {
     return {reinterpret_cast<T*>(tiles[l] + tile * tile_bytes), Edge};
   }
 
-  // Off the diagonal a panel serves twice: its rows have its columns for partners, and its columns its
-  // rows. Both are the *owners* of a gradient, numbered through.
+  // Off the diagonal a panel serves twice: its rows have its columns for partners, and its columns
+  // its rows. Both are the *owners* of a gradient, numbered through.
   DSTL_SHARED int owners() const { return rows.size() + (is_on_diagonal() ? 0 : columns.size()); }
   DSTL_DEVICE int position_of(int owner) const {
     return owner < rows.size() ? rows.begin + owner : columns.begin + owner - rows.size();
@@ -69,7 +71,8 @@ struct Panel {
 
   DSTL_DEVICE unsigned* close_bits_of(int owner) const { return close_bits + owner * (edge / 32); }
   DSTL_DEVICE void mark_close(int position, int partner) const {
-    const int owner = position < rows.end ? position - rows.begin : rows.size() + position - columns.begin;
+    const int owner =
+        position < rows.end ? position - rows.begin : rows.size() + position - columns.begin;
     const int bit = partner - partners_of(owner).begin;
     atomicOr(close_bits_of(owner) + bit / 32, 1u << bit % 32);
   }
@@ -82,15 +85,20 @@ class Panels {
 
  public:
   Panels(const Call<T>& call, Packed<F>& packed, const Stream& stream, Arena& arena)
-      : panel_{}, rows_(packed.rows), slots_(stream.multiprocessors * TileProduct<F, Edge>::kResidentBlocks) {
+      : panel_{},
+        rows_(packed.rows),
+        multiprocessors_(stream.multiprocessors),
+        slots_(stream.multiprocessors * TileProduct<F, Edge>::kResidentBlocks) {
     // A small GPU is filled by a smaller panel, and the layers share its cache.
     const int layers = call.batch.layers;
-    const Index most = greater<Index>(512, lesser<Index>(32 * stream.multiprocessors, kMostPanelEdge / std::sqrt(layers)));
+    const Index most = greater<Index>(
+        512, lesser<Index>(32 * stream.multiprocessors, kMostPanelEdge / std::sqrt(layers)));
     const Index spans = ceil_div(rows_, most / Edge * Edge);
     panel_.edge = int(round_up(ceil_div(rows_, spans), Edge));
     panel_.rows = {0, panel_.edge};
     panel_.columns = spans > 1 ? Span{panel_.edge, 2 * panel_.edge} : panel_.rows;
-    panel_.tile_bytes = Edge * Edge * (layers > 1 ? sizeof(T) : F::kBytes);
+    panel_.tile_bytes =
+        Edge * Edge * (layers > 1 || packed.weights.columns > kStep ? sizeof(T) : F::kBytes);
     for (int l = 0; l < layers; ++l) {
       panel_.tiles[l] = arena.take<char>(Index(most_tiles()) * panel_.tile_bytes);
       panel_.units[l] = arena.take<T>(most_tiles());
@@ -106,9 +114,12 @@ class Panels {
   int edge() const { return panel_.edge; }
   int most_tiles() const { return panel_.tile_count(); }
 
-  // For that many sums, each of which may be cut into at most `parts`.
-  SplitK<T> split(Index sums, Index parts) const {
-    return {SplitK<T>::count_for(sums, slots_ * knob("FILL", 100) / 100, parts), tickets_, partials_};
+  // For that many sums, each of which may be cut into at most `parts`, and up to that many
+  // blocks for each multiprocessor.
+  SplitK<T> split(Index sums, Index parts, int per_multiprocessor) const {
+    return {
+        SplitK<T>::count_for(sums, lesser(slots_, per_multiprocessor * multiprocessors_), parts),
+        tickets_, partials_};
   }
 
   // Calls visit(panel) for each that the plan covers. They come column by column.
@@ -127,7 +138,7 @@ class Panels {
 
  private:
   Panel<F, Edge> panel_;  // the largest
-  int rows_;
+  int rows_, multiprocessors_;
   int slots_;  // the blocks that fill the GPU
   unsigned* tickets_;
   Quad<T>* partials_;

@@ -24,6 +24,7 @@ Call<T> start_call(const LossArgs& args, Arena& arena) {
       call.domain_weights[domain][column] = T(domain_weight(batch, domain, column));
     call.coral_weights[domain] = T(covariance_weight(batch, domain));
   }
+  call.source_share = unsigned(ceil_div(batch.rows[kSource] << 32, batch.total_rows()));
   call.constants = arena.take<KernelConstants<T>>(1);
   call.sums = arena.take<Sums>(1);
   return call;
@@ -32,7 +33,8 @@ Call<T> start_call(const LossArgs& args, Arena& arena) {
 // Lays out the workspace once to measure it and once for real, and queues the pass. `more` goes to
 // the algorithm's constructor.
 template <class Algorithm, class... More>
-void run_pass(const LossArgs& args, const Allocate& allocate, const Stream& stream, const More&... more) {
+void run_pass(const LossArgs& args, const Allocate& allocate, const Stream& stream,
+              const More&... more) {
   const auto lay_out = [&](Arena arena, bool launches) {
     auto call = start_call<typename Algorithm::T>(args, arena);
     const Survey survey(args, call, stream, arena);
@@ -43,7 +45,9 @@ void run_pass(const LossArgs& args, const Allocate& allocate, const Stream& stre
     }
     return arena.used;
   };
-  lay_out(stream.device.separates_arrays ? Arena{0, &allocate} : Arena{allocate(lay_out({}, false))}, true);
+  lay_out(
+      stream.device.separates_arrays ? Arena{0, &allocate} : Arena{allocate(lay_out({}, false))},
+      true);
 }
 
 }  // namespace dstl::cuda

@@ -1,8 +1,8 @@
 // The sum over all pairs of a large batch, with its gradient, by matrix products.
 //
-// The upper triangle of the slopes G is visited one bounded panel at a time. pair_forward writes it,
-// pair_gradient multiplies it into the gradient, and finish_panel adds the close pairs and sums the
-// loss. Memory is O(Nd) plus the panel.
+// The upper triangle of the slopes G is visited one bounded panel at a time. pair_forward writes
+// it, pair_gradient multiplies it into the gradient, and finish_panel adds the close pairs and sums
+// the loss. Memory is O(Nd) plus the panel.
 #pragma once
 
 #include "cuda/pairs/differences/close.cuh"
@@ -12,20 +12,23 @@
 
 namespace dstl::cuda {
 
-// `terms` gets each layer's sum of TileSums::terms, over this panel and the earlier ones. Without close
-// pairs, one block has all the work.
+// `terms` gets each layer's sum of TileSums::terms, over this panel and the earlier ones. Without
+// close pairs, one block has all the work.
 template <class F, int Edge, class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 2)
+__global__ void __launch_bounds__(kCloseThreads, 4)
     finish_panel(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
-                 const __grid_constant__ Panel<F, Edge> panel, const TileSums of_tiles, double* terms, bool is_first) {
+                 const __grid_constant__ Panel<F, Edge> panel, const TileSums of_tiles,
+                 double* terms, bool is_first) {
   if (call.is_idle()) return;
   const int tiles = blockIdx.x == 0 ? panel.tile_count() : 0;
   const bool has_close = has_close_pairs(call, panel), wants_gradient = call.batch.wants_gradient();
-  SumsPack sums = share_of_sum(of_tiles.of_loss, tiles);
+  SumsPack sums = share_of_sum(of_tiles.of_loss, tiles, threadIdx.x, kCloseThreads);
   if (!has_close && blockIdx.x > 0) return;
 
-  for (int l = 0; !F::kHasFullPrecision && wants_gradient && tiles > 0 && l < call.batch.layers; ++l) {
-    Pack<double, 1> own = share_of_sum(of_tiles.terms + l * tiles, tiles);
+  for (int l = 0; !F::kHasFullPrecision && wants_gradient && tiles > 0 && l < call.batch.layers;
+       ++l) {
+    Pack<double, 1> own =
+        share_of_sum(of_tiles.terms + l * tiles, tiles, threadIdx.x, kCloseThreads);
     block_sums(own);
     if (threadIdx.x == 0) terms[l] = (is_first ? 0 : terms[l]) + own[0];
   }
@@ -36,16 +39,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 2)
       pairs.find_slopes(*call.constants, sums);
       __syncthreads();
       DSTL_NO_UNROLL
-      for (int l = 0; wants_gradient && l < call.batch.layers; ++l) pairs.write_gradient(*call.constants, l, true);
+      for (int l = 0; wants_gradient && l < call.batch.layers; ++l)
+        pairs.write_gradient(*call.constants, l, true);
     });
   finish_loss(call, sums, has_close ? gridDim.x : 1);
 }
 
-// Large tiles, once they are enough to fill the GPU in both products.
+// Large tiles take over once there are two for each multiprocessor. Wide rows count several times,
+// since their depth can be split and their gradient has more strips.
 inline bool suits_large_tiles(const Batch& batch, const Stream& stream) {
   const Index across = ceil_div(batch.total_rows(), kLargeTile), tiles = across * (across + 1) / 2;
-  const Index depths = greater<Index>(1, batch.layer[0].width / 512);
-  return 100 * tiles * depths >= knob("LARGE", 200) * stream.multiprocessors && 2 * tiles >= stream.multiprocessors * (knob("LARGE", 200) > 0);
+  const Index copies = greater<Index>(1, lesser<Index>(batch.layer[0].width / 256, 4));
+  return tiles * copies >= 2 * stream.multiprocessors;
 }
 
 template <class F, int Edge>
@@ -57,8 +62,9 @@ class TileSum {
       : packed_(call, survey.problem, Edge, true, arena),
         panels_(call, packed_, stream, arena),
         whole_(call.batch, stream, arena),
-        finishing_blocks_(int(lesser(packed_.rows, 3 * stream.multiprocessors))),
-        of_tiles_{arena.take<SumsPack>(panels_.most_tiles()), arena.take<Pack<double, 1>>(call.batch.layers * panels_.most_tiles())},
+        finishing_blocks_(close_blocks(packed_.rows, stream)),
+        of_tiles_{arena.take<SumsPack>(panels_.most_tiles()),
+                  arena.take<Pack<double, 1>>(call.batch.layers * panels_.most_tiles())},
         terms_(arena.take<double>(call.batch.layers)) {
     call.sums_of_block = arena.take<SumsPack>(finishing_blocks_);
   }
@@ -70,24 +76,30 @@ class TileSum {
     panels_.each(call.plan, [&](const Panel<F, Edge>& panel) {
       launch_forward<LossReduction<F, Edge>>(call, packed_, panels_, panel, of_tiles_, stream);
       if (call.batch.wants_gradient()) launch_gradient(call, panel, written, stream);
-      stream.launch(finish_panel<F, Edge, T>, finishing_blocks_, kThreads, call, packed_, panel, of_tiles_, terms_, written == 0);
+      stream.launch(finish_panel<F, Edge, T>, finishing_blocks_, kCloseThreads, call, packed_,
+                    panel, of_tiles_, terms_, written == 0);
       written = greater(written, panel.columns.end);
     });
     // 16-bit products are judged even without a gradient.
     const bool is_judged = !F::kHasFullPrecision && call.plan.cancelled;
     for (int l = 0; l < call.batch.layers; ++l)
-      whole_.launch(call, survey.problem, l, {terms_, is_judged ? packed_.layer[l].error_norms : nullptr}, stream);
+      whole_.launch(call, survey.problem, l,
+                    {terms_, is_judged ? packed_.layer[l].error_norms : nullptr}, stream);
   }
 
  private:
-  void launch_gradient(const Call<T>& call, const Panel<F, Edge>& panel, int written, const Stream& stream) const {
-    const int kLeastSplitPartners = knob("GDEPTH", 256);
+  void launch_gradient(const Call<T>& call, const Panel<F, Edge>& panel, int written,
+                       const Stream& stream) const {
+    constexpr int kLeastSplitPartners = 256;
     int strips = 0;
     for (int l = 0; l < call.batch.layers; ++l) strips += strips_of<Edge>(call.batch.layer[l]);
     const int blocks = panel.owners() / Edge;
-    const SplitK<T> split = panels_.split(Index(strips) * blocks, panel.columns.size() / greater(kLeastSplitPartners, Edge));
+    const SplitK<T> split =
+        panels_.split(Index(strips) * blocks, panel.columns.size() / kLeastSplitPartners,
+                      TileProduct<F, Edge>::kResidentBlocks);
     stream.launch_with<typename PanelProduct<F, Edge>::Memory>(
-        pair_gradient<F, Edge, T>, dim3(strips, blocks, split.count), call, packed_, panel, split, written);
+        pair_gradient<F, Edge, T>, dim3(strips, blocks, split.count), call, packed_, panel, split,
+        written);
   }
 
   Packed<F> packed_;

@@ -17,19 +17,21 @@ struct KernelReduction {
   using T = typename F::Scalar;
   struct Output {};
 
-  DSTL_DEVICE void add(const Tile<F, Edge>& tile, const Epilogue<F>& epilogue, int, int, int i, int j) const {
+  DSTL_DEVICE void add(const Tile<F, Edge>& tile, const Epilogue<F, Edge>& epilogue, int, int,
+                       int i, int j) const {
     const int column = tile.column + j, rows = int(tile.call.batch.total_rows());
-    Pairs<T> pairs = epilogue.distances(column, tile.parked.load(i, j));
+    Pairs<T> pairs = epilogue.distances(i, j);
     Fragment<T> kernel = evaluate_kernel<ThreadMath<T>>(tile.constants, 0, pairs.value).value;
     const T shift = tile.constants.shift;
     each_entry([&](int e, int r, int c) {
-      const bool is_above = epilogue.row() + r < column + c && column + c < rows;
+      const bool is_above = tile.row + i + r < column + c && column + c < rows;
       // A close pair holds a bound for now, so that the tile's unit leaves room for its value.
-      const T value = pairs.close >> e & 1 ? magnitude(kernel[e]) + magnitude(shift) : kernel[e] - shift;
+      const T value =
+          pairs.close >> e & 1 ? magnitude(kernel[e]) + magnitude(shift) : kernel[e] - shift;
       kernel[e] = is_above ? value : 0;
       pairs.close &= ~(unsigned(!is_above) << e);
     });
-    if (pairs.close) tile.mark_close(pairs.close, epilogue.row(), column, false);
+    if (pairs.close) tile.mark_close(pairs.close, tile.row + i, column, false);
     __syncwarp();
     tile.parked.store(i, j, kernel);
   }
@@ -41,7 +43,7 @@ struct KernelReduction {
 };
 
 template <class F, int Edge, class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kCloseThreads, 4)
     mend_close_pairs(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
                      const __grid_constant__ Panel<F, Edge> panel) {
   if (!has_close_pairs(call, panel)) return;
@@ -51,7 +53,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Pack<T, 1> distance{memory.slot[0][threadIdx.x]};
     const T kernel = evaluate_kernel<ThreadMath<T>>(*call.constants, 0, distance).value[0];
     const int tile = panel.tile_at(i, j);
-    F::store(panel.operand(0, tile), i % Edge, j % Edge, (kernel - call.constants->shift) / panel.units[0][tile]);
+    F::store(panel.operand(0, tile), i % Edge, j % Edge,
+             (kernel - call.constants->shift) / panel.units[0][tile]);
   });
 }
 
@@ -71,7 +74,8 @@ struct Columns : ColumnArgs {
 // Clears the totals, and chooses the constant that is taken from K.
 template <class F, class T>
 __global__ void __launch_bounds__(kThreads)
-    start_columns(const __grid_constant__ Call<T> call, const __grid_constant__ Columns<F> columns) {
+    start_columns(const __grid_constant__ Call<T> call,
+                  const __grid_constant__ Columns<F> columns) {
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
   if (at < columns.row_blocks * columns.count) columns.totals[at] = {};
   if (at == 0) call.constants->shift = typical_kernel(*call.constants);
@@ -88,35 +92,40 @@ __global__ void __launch_bounds__(kThreads)
 template <class F, int Edge>
 using ColumnProduct = PanelProduct<F, Edge, typename F::Coarse>;
 
-// A block owns a row of a panel's tiles, and a strip of the columns a. U1 is the product's S, and so has
-// the same rounding bias as Ua.
+// A block owns a row of a panel's tiles, and a strip of the columns a. U1 is the product's S, and
+// so has the same rounding bias as Ua.
 template <class F, int Edge, class T>
 __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
-    multiply_columns(const __grid_constant__ Panel<F, Edge> panel, const __grid_constant__ Columns<F> columns) {
+    multiply_columns(const __grid_constant__ Panel<F, Edge> panel,
+                     const __grid_constant__ Columns<F> columns) {
   auto& memory = ptx::shared_memory<typename ColumnProduct<F, Edge>::Memory>();
   const int row = panel.rows.begin + blockIdx.y * Edge, first_column = blockIdx.x * Edge;
   const Span partners{greater(row, panel.columns.begin), panel.columns.end};
   ColumnProduct<F, Edge> product;
-  product.add(memory, panel, 0, row, partners, columns.packed.from(partners.begin - panel.columns.begin, first_column), nullptr);
+  product.add(memory, panel, 0, row, partners,
+              columns.packed.from(partners.begin - panel.columns.begin, first_column), nullptr);
   product.park(memory.results);
 
   // A team of threads sums a column in float64.
   const Team team{kThreads / Edge};
   const int column = first_column + team.index();
   Pack<double, 2> sums{};
-  each_loaded<8>(team.rank(), Edge, team.size, [&](int r) { return columns.is_member(row + r, column); },
+  each_loaded<8>(
+      team.rank(), Edge, team.size, [&](int r) { return columns.is_member(row + r, column); },
       [&](int r, bool is_member) {
         const double ua = memory.results.products.view().at(r, team.index());
         sums += {is_member ? 2 * ua : 0, ua + (is_member ? memory.results.sums[r][0] : 0)};
       });
   team.reduce(sums);
-  if (team.rank() == 0 && column < columns.count) columns.totals[blockIdx.y * columns.count + column] += sums;
+  if (team.rank() == 0 && column < columns.count)
+    columns.totals[blockIdx.y * columns.count + column] += sums;
 }
 
 // A thread owns a column.
 template <class F, class T>
 __global__ void __launch_bounds__(kThreads)
-    finish_columns(const __grid_constant__ Call<T> call, const __grid_constant__ Columns<F> columns) {
+    finish_columns(const __grid_constant__ Call<T> call,
+                   const __grid_constant__ Columns<F> columns) {
   const Index column = Index(blockIdx.x) * kThreads + threadIdx.x;
   const double unit = call.constants->gives_nan ? NAN : call.constants->mmd_unit;
   for (int which = 0; which < 2 && column < columns.count; ++which) {
@@ -132,7 +141,8 @@ class ColumnSum {
  public:
   using T = typename F::Scalar;
 
-  ColumnSum(const Call<T>& call, const Survey& survey, const ColumnArgs& args, const Stream& stream, Arena& arena)
+  ColumnSum(const Call<T>& call, const Survey& survey, const ColumnArgs& args, const Stream& stream,
+            Arena& arena)
       : packed_(call, survey.problem, Edge, false, arena),
         panels_(call, packed_, stream, arena),
         columns_{args, {}, packed_.row_at, panels_.edge() / Edge, nullptr} {
@@ -143,16 +153,20 @@ class ColumnSum {
   void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
     const auto blocks_for = [](Index threads) { return unsigned(ceil_div(threads, kThreads)); };
     packed_.launch(call, survey, stream);
-    stream.launch(start_columns<F, T>, blocks_for(columns_.row_blocks * columns_.count), kThreads, call, columns_);
+    stream.launch(start_columns<F, T>, blocks_for(columns_.row_blocks * columns_.count), kThreads,
+                  call, columns_);
     int packed_from = -1;
     panels_.each(call.plan, [&](const Panel<F, Edge>& panel) {
       if (packed_from != panel.columns.begin)
-        stream.launch(pack_members<F>, panel.columns.size(), kThreads, columns_, panel.columns.begin);
+        stream.launch(pack_members<F>, panel.columns.size(), kThreads, columns_,
+                      panel.columns.begin);
       packed_from = panel.columns.begin;
       launch_forward<KernelReduction<F, Edge>>(call, packed_, panels_, panel, {}, stream);
-      stream.launch(mend_close_pairs<F, Edge, T>, 2 * stream.multiprocessors, kThreads, call, packed_, panel);
+      stream.launch(mend_close_pairs<F, Edge, T>, close_blocks(packed_.rows, stream), kCloseThreads,
+                    call, packed_, panel);
       const dim3 grid(unsigned(ceil_div(columns_.count, Edge)), panel.rows.size() / Edge);
-      stream.launch_with<typename ColumnProduct<F, Edge>::Memory>(multiply_columns<F, Edge, T>, grid, panel, columns_);
+      stream.launch_with<typename ColumnProduct<F, Edge>::Memory>(multiply_columns<F, Edge, T>,
+                                                                  grid, panel, columns_);
     });
     stream.launch(finish_columns<F, T>, blocks_for(columns_.count), kThreads, call, columns_);
   }

@@ -19,9 +19,6 @@
 namespace dstl::cuda {
 
 constexpr int kWarp = 32, kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kMostWarps = 16;  // of any block
-
-inline int knob(const char* name, int value) { const char* x = getenv(name); return x ? atoi(x) : value; }
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -94,15 +91,17 @@ DSTL_DEVICE int warps() { return blockDim.x / kWarp; }
 // before the first of them is used, so their latencies overlap. An unrolled loop does not promise
 // that: its loads wait for the stores before them, and its last iterations run one by one.
 template <int Run, class Counter = int, class Load, class Use>
-DSTL_DEVICE void each_loaded(std::common_type_t<Counter> first, std::common_type_t<Counter> end, std::common_type_t<Counter> step, Load load, Use use) {
+DSTL_DEVICE void each_loaded(std::common_type_t<Counter> first, std::common_type_t<Counter> end,
+                             std::common_type_t<Counter> step, Load load, Use use) {
   DSTL_NO_UNROLL
   for (Counter i = first; i < end; i += Run * step) {
-    decltype(load(i)) loaded[Run];
-    DSTL_UNROLL
-    for (int r = 0; r < Run; ++r) loaded[r] = load(i + r * step < end ? i + r * step : i);
+    decltype(load(i)) loaded[Run] = {};
     DSTL_UNROLL
     for (int r = 0; r < Run; ++r)
-      if (i + r * step < end) use(i + r * step, loaded[r]);
+      if (r == 0 || i + r * step < end) loaded[r] = load(i + r * step);
+    DSTL_UNROLL
+    for (int r = 0; r < Run; ++r)
+      if (r == 0 || i + r * step < end) use(i + r * step, loaded[r]);
   }
 }
 

@@ -11,11 +11,15 @@ using Quad = Pack<T, 4>;
 
 struct Plus {
   template <class T>
-  DSTL_DEVICE T operator()(T a, T b) const { return a + b; }
+  DSTL_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 struct Max {
   template <class T>
-  DSTL_DEVICE T operator()(T a, T b) const { return greater(a, b); }
+  DSTL_DEVICE T operator()(T a, T b) const {
+    return greater(a, b);
+  }
 };
 
 // The whole warp calls these, and every lane gets the result.
@@ -31,6 +35,18 @@ DSTL_DEVICE T warp_sum(T value) {
   return warp_reduce(value, Plus{});
 }
 
+DSTL_SHARED int highest_bit(unsigned bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(bits);
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
+
+// Teams fill the largest power of two of a block's threads. A warp past those is free for other
+// work.
+DSTL_DEVICE int team_threads() { return 1 << highest_bit(blockDim.x); }
+
 // Neighbouring threads that share a job, such as one row. A team may be a few lanes or several
 // warps, so that neither narrow nor wide rows leave threads idle.
 struct Team {
@@ -38,14 +54,12 @@ struct Team {
 
   // The least team with a thread for each of `items`, but of at most `most` threads.
   static DSTL_SHARED Team covering(Index items, int most) {
-    unsigned below = unsigned(lesser<Index>(greater<Index>(items, 1), most)) - 1;
-    DSTL_UNROLL
-    for (int shift = 1; shift <= 8; shift *= 2) below |= below >> shift;
-    return {int(below + 1)};
+    const unsigned count = unsigned(lesser<Index>(greater<Index>(items, 1), most));
+    return {1 << highest_bit(2 * count - 1)};
   }
   DSTL_DEVICE int rank() const { return threadIdx.x & (size - 1); }
-  DSTL_DEVICE int index() const { return threadIdx.x >> (31 - __clz(size)); }
-  DSTL_DEVICE int teams() const { return blockDim.x >> (31 - __clz(size)); }
+  DSTL_DEVICE int index() const { return threadIdx.x >> highest_bit(size); }
+  DSTL_DEVICE int teams() const { return team_threads() >> highest_bit(size); }
 
   // The whole block calls this, and every thread gets its team's results.
   template <class T, int N, class Combine = Plus>
@@ -60,11 +74,12 @@ struct Team {
     };
     across_lanes(lesser(size, int(kWarp)));
     if (size <= kWarp) return;
-    __shared__ Pack<T, N> of_warp[kMostWarps];
+    __shared__ Pack<T, N> of_warp[kWarp];
     const int own_warps = size / kWarp;
     __syncthreads();  // the last results have been read
     if (lane() == 0) of_warp[warp()] = values;
     __syncthreads();
+    if (index() >= teams()) return;
     values = of_warp[(warp() & -own_warps) + (lane() & (own_warps - 1))];
     across_lanes(own_warps);
   }
@@ -78,11 +93,11 @@ DSTL_DEVICE T block_reduce(T value, Combine combine = {}) {
   return values[0];
 }
 
-// The whole block calls this, but only its first warp gets the totals. Most GPUs are slow in
-// float64, so the other warps do as little as they can.
+// The whole block calls this, but only one warp gets the totals. Most GPUs are slow in float64, so
+// the other warps do as little as they can.
 template <int N>
-DSTL_DEVICE void block_sums(Pack<double, N>& values) {
-  __shared__ double of_warp[N][kMostWarps];
+DSTL_DEVICE void block_sums(Pack<double, N>& values, int receiver = 0) {
+  __shared__ double of_warp[N][kWarp];
   __syncthreads();  // the last sums have been read
   DSTL_UNROLL
   for (int i = 0; i < N; ++i) {
@@ -90,46 +105,48 @@ DSTL_DEVICE void block_sums(Pack<double, N>& values) {
     if (lane() == 0) of_warp[i][warp()] = sum;
   }
   __syncthreads();
-  if (warp() != 0) return;
+  if (warp() != receiver) return;
   DSTL_UNROLL
   for (int i = 0; i < N; ++i) values[i] = warp_sum(lane() < warps() ? of_warp[i][lane()] : 0);
 }
 
-// This thread's share of the sum of an array, for block_sums.
+// One thread's share of the sum of an array, if `threads` share it.
 template <int N>
-DSTL_DEVICE Pack<double, N> share_of_sum(const Pack<double, N>* terms, int count) {
+DSTL_DEVICE Pack<double, N> share_of_sum(const Pack<double, N>* terms, int count, int thread,
+                                         int threads) {
   Pack<double, N> sums{};
-#pragma unroll 2
-  for (int i = threadIdx.x; i < count; i += blockDim.x) sums += terms[i];
+  each_loaded<4>(
+      thread, count, threads, [&](int i) { return terms[i]; },
+      [&](int, const Pack<double, N>& term) { sums += term; });
   return sums;
 }
 
-// True in the last of `blocks` to get here, which may then read what the others have written. This
-// saves a launch per reduction, and no block waits. `ticket` starts at 0 and returns to 0.
+// One thread of each of `blocks` blocks calls this, after a barrier behind its block's writes. True
+// in the last to get here, which may then read what the others have written. This saves a launch
+// per reduction, and no block waits. `ticket` starts at 0 and returns to 0.
 DSTL_DEVICE bool is_last_block(unsigned* ticket, unsigned blocks) {
-  __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();  // which also covers the writes that the barrier has ordered before it
-    last = atomicInc(ticket, blocks - 1) == blocks - 1;
-    __threadfence();
-  }
-  return __syncthreads_or(last);
+  __threadfence();
+  const bool is_last = atomicInc(ticket, blocks - 1) == blocks - 1;
+  if (is_last) __threadfence();
+  return is_last;
 }
 
-// Every thread of the grid's first `blocks` blocks brings its values. True in one thread, where they
-// are then the totals. `partials` has room for each block's.
+// Every thread of the grid's first `blocks` blocks brings its values. True in one thread, where
+// they are then the totals. Only one warp of each block is held up. `partials` has room for each
+// block's.
 template <int N>
 DSTL_DEVICE bool grid_sums(Pack<double, N>& values, Pack<double, N>* partials, unsigned* ticket,
-                           int blocks) {
-  block_sums(values);
+                           int blocks, int receiver = 0) {
+  block_sums(values, receiver);
+  if (warp() != receiver) return false;
   if (blocks > 1) {
-    if (threadIdx.x == 0) partials[blockIdx.x] = values;
-    if (!is_last_block(ticket, blocks)) return false;
-    values = share_of_sum(partials, blocks);
-    block_sums(values);
+    if (lane() == 0) partials[blockIdx.x] = values;
+    if (!__ballot_sync(~0u, lane() == 0 && is_last_block(ticket, blocks))) return false;
+    __syncwarp();  // orders the other lanes' loads behind the first lane's fence
+    values = share_of_sum(partials, blocks, lane(), kWarp);
+    for (double& value : values.item) value = warp_sum(value);
   }
-  return threadIdx.x == 0;
+  return lane() == 0;
 }
 
 // Where too few long sums would leave the GPU idle, each is split between `count` blocks.
@@ -157,9 +174,11 @@ struct SplitK {
     DSTL_UNROLL
     for (int q = 0; q < kQuads; ++q)
       first[(split * kQuads + q) * kThreads] = {entry(q, 0), entry(q, 1), entry(q, 2), entry(q, 3)};
-    if (!is_last_block(tickets + sum, count)) return false;
+    __syncthreads();
+    if (!__syncthreads_or(threadIdx.x == 0 && is_last_block(tickets + sum, count))) return false;
     for (Pack<T, N>& pack : own) pack = {};
-    each_loaded<kInFlight>(0, count, 1,
+    each_loaded<kInFlight>(
+        0, count, 1,
         [&](int other) {
           Pack<Quad<T>, kQuads> partial;
           DSTL_UNROLL

@@ -14,11 +14,9 @@ from ...backends.torch_compat import (
     bare_apply,
     graph_is_kept,
     is_batched,
-    multiply_each,
-    under_jit_trace,
     under_recording,
 )
-from ..inputs import PerRow, check_rows
+from ..inputs import PerRow, check_rows, layers
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix
 from ..plan import empty_results, evaluate, is_radial
 from ..problem import Setting, geometric_scales, terms_of
@@ -93,12 +91,12 @@ def _call(problem: Problem, operands: Operands, features: Features, team: Backen
     return loss
 
 
-def tell_other_ranks(group: "ProcessGroup | None") -> None:
+def tell_other_ranks(group: "ProcessGroup | None", *features: object) -> None:
     """A loss calls this before it raises over its arguments, so that the other ranks raise too."""
     if group is not None:
         from ..distributed import reject
 
-        reject(group)
+        reject(group, features)
 
 
 def _save(
@@ -117,7 +115,9 @@ def _differentiable_backward(
     problem: Problem, features: Features, operands: Operands, upstream: Tensor
 ) -> Gradients:
     return reference_backward(
-        lambda *views: [reference.discrepancy(problem, views, operands)], features, [upstream]
+        lambda *views: [reference.discrepancy(problem, _promoted(views), operands)],
+        features,
+        [upstream],
     )
 
 
@@ -128,6 +128,7 @@ class _Discrepancy(torch.autograd.Function):
     def forward(
         ctx: Any, backend: Backend, problem: Problem, operands: Operands, *features: Tensor
     ) -> Tensor:
+        ctx.backend = backend
         value, *ctx.gradients = evaluate(backend, problem, features, operands, True)
         # Only a second derivative reads these, so the caller may go on to change them in place.
         _save(ctx, problem, features, operands)
@@ -147,8 +148,7 @@ class _Discrepancy(torch.autograd.Function):
         if graph_is_kept() or type(upstream) is not Tensor or is_batched(upstream):
             return None, None, None, *[gradient * upstream for gradient in gradients]
         ctx.gradients = None  # so they can be scaled in place, and become .grad without a copy
-        if not (upstream.is_cpu and upstream.item() == 1):
-            multiply_each(gradients, upstream)
+        ctx.backend.scale_gradients(gradients, upstream)
         return None, None, None, *gradients
 
 
@@ -168,8 +168,7 @@ def _call_operator(
         [int(kernel.live) for kernel in kernels],  # torch.jit.trace takes no list of bools
         problem.mmd_weight,
         problem.coral_weight,
-        # torch.jit.trace checks its graph against one traced under no_grad.
-        with_gradient and (torch.compiler.is_compiling() or not under_jit_trace()),
+        with_gradient,
         [scale for kernel in kernels for scale in kernel.scales],
         [float(x) for k in kernels for x in (k.family, k.power, k.offset, k.expects_probabilities)],
         operands.weights,
@@ -209,6 +208,20 @@ def _parse(arguments: Sequence[Any]) -> tuple[Problem, Features, Operands, bool]
     return problem, features, operands, with_gradient
 
 
+def _promoted(features: Features) -> Features:
+    """A recorded program holds only the casts that its example needed, whatever autocast does."""
+    return (
+        layers(features[::2], features[1::2]) if len({x.dtype for x in features}) > 1 else features
+    )
+
+
+def _run_operator(*arguments: Any) -> list[Tensor]:
+    problem, features, operands, with_gradient = _parse(arguments)
+    return evaluate(
+        select(features[0].device), problem, _promoted(features), operands, with_gradient
+    )
+
+
 def _setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -224,7 +237,9 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
     if operands.weights is not None and operands.weights.requires_grad:
         *found, others[_ROW_WEIGHTS - 1] = reference_backward(
             lambda *x: [
-                reference.discrepancy(ctx.problem, x[:-1], operands._replace(weights=x[-1]))
+                reference.discrepancy(
+                    ctx.problem, _promoted(x[:-1]), operands._replace(weights=x[-1])
+                )
             ],
             [*features, operands.weights],
             [upstream],
@@ -244,8 +259,10 @@ define_operator(
     " float[] multipliers, int[] counts, float[] weights, float[] fixed_bandwidths, int[] live,"
     " float mmd_weight, float coral_weight, bool with_gradient, float[]? scales=None,"
     " float[]? shapes=None, Tensor? row_weights=None, Tensor? bandwidths=None) -> Tensor[]",
-    lambda *arguments: evaluate(select(arguments[0][0].device), *_parse(arguments)),
-    lambda *arguments: empty_results([x.contiguous() for x in arguments[0]], arguments[11]),
+    _run_operator,
+    lambda *arguments: empty_results(
+        [x.contiguous() for x in _promoted(arguments[0])], arguments[11]
+    ),
 )
 torch.library.register_autograd("dstl_ops::discrepancy", _backward, setup_context=_setup)
 

@@ -1,5 +1,6 @@
 """The back end on the CUDA extension, csrc/cuda."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..first_use import TensorCoreCheck
+from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, MAX_DIFFERENCE_ROWS, TILES
+from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
 from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
 from .extension import NativeBackend, batch_tuple, import_extension, plan_tuple
 
 # One product in place of three must save more time than the launches of a retry that does nothing.
-MIN_HALF_PRODUCTS = 2**30
+MIN_HALF_PRODUCTS = 2**31
 
 
 class CudaBackend(NativeBackend):
-    has_all_differences = True
-
     def __init__(self, device: torch.device) -> None:
         module = import_extension("_cuda", "reinstall dstl_ops with nvcc on the PATH")
         require_nvidia_gpu()
@@ -34,11 +34,18 @@ class CudaBackend(NativeBackend):
 
     def use(self, kernels: Any, device: torch.device) -> None:
         self.kernels = kernels
-        self.tensor_cores = TensorCoreCheck("CUDA", device, self._discrepancy, self._sum_columns)
+        self.tensor_cores = TensorCoreCheck(
+            "CUDA",
+            device,
+            self._discrepancy,
+            self._sum_columns,
+            first_use_cases(kernels.multiprocessors),
+        )
         if kernels.has_tensor_cores:
             self.min_half_products = MIN_HALF_PRODUCTS
         else:
             self.tensor_cores.verdict = False
+        self.max_difference_rows = min(max(128, 2 * kernels.multiprocessors), MAX_DIFFERENCE_ROWS)
         self.cheap_float64_products = 2**20 * kernels.multiprocessors / kernels.float64_slowdown
         # This setting gives each tensor bounds of its own, for compute-sanitizer to check.
         kernels.separates_arrays = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"
@@ -69,6 +76,14 @@ class CudaBackend(NativeBackend):
     ) -> None:
         on_tensor_cores = self.tensor_cores.allows(plan)
         self._discrepancy(on_tensor_cores, problem, plan, features, operands, results)
+
+    def scale_gradients(self, gradients: list[Tensor], factor: Tensor) -> None:
+        """Torch's foreach kernel would give 65,536 values to each block, and leave the GPU idle."""
+        factor = factor.resolve_neg().to(gradients[0])
+        arrays = [(x.data_ptr(), x.numel()) for x in gradients]
+        is_float64 = factor.dtype is torch.float64
+        with self.on_device():
+            self.kernels.scale_gradients(arrays, factor.data_ptr(), is_float64, self.stream())
 
     def sum_columns(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
@@ -116,6 +131,17 @@ class CudaBackend(NativeBackend):
 
         with self.on_device():
             kernel(*arguments, allocate, self.stream())
+
+
+def first_use_cases(multiprocessors: int) -> list[Case]:
+    # Large tiles take over once the upper triangle has two for each multiprocessor.
+    in_large_tiles = 128 * math.isqrt(4 * multiprocessors) + 9
+    return [
+        Case(LMMD, TILES, FLOAT32, 150),
+        Case(LMMD, TILES, FLOAT32, 21, in_large_tiles),
+        Case(MMD, TILES, HALF_PRODUCTS, 150),
+        Case(CORAL, COVARIANCES, FLOAT32, 70),
+    ]
 
 
 def require_nvidia_gpu() -> None:

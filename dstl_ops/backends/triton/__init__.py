@@ -7,7 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..first_use import TensorCoreCheck
+from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, TILES
+from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
 from ..interface import Backend, Features, Operands, Plan, Problem, UnavailableError
 from ..native.cuda import require_nvidia_gpu
 from . import gate, losses
@@ -20,6 +21,14 @@ def _probe() -> None:
 
 
 IS_INTERPRETED = not isinstance(_probe, triton.JITFunction)
+# Narrow rows take the fused pass, and wide rows take panels.
+FIRST_USE_CASES = [
+    Case(LMMD, TILES, FLOAT32, 70),
+    Case(MMD, TILES, FLOAT32, 150),
+    Case(MMD, TILES, HALF_PRODUCTS, 70),
+    Case(MMD, TILES, HALF_PRODUCTS, 150),
+    Case(CORAL, COVARIANCES, FLOAT32, 70),
+]
 
 
 class TritonBackend(Backend):
@@ -30,7 +39,7 @@ class TritonBackend(Backend):
         if not (IS_INTERPRETED and device.type == "cpu"):
             self._require_gpu()
         self.tensor_cores = TensorCoreCheck(
-            "Triton", device, losses.discrepancy, losses.sum_columns
+            "Triton", device, losses.discrepancy, losses.sum_columns, FIRST_USE_CASES
         )
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.tensor_cores.verdict = False

@@ -6,6 +6,13 @@
 
 namespace dstl::cuda {
 
+// A row's steps wait for each other, so many small blocks do better than a few large ones. Their
+// count is odd, so that each meets rows of both domains.
+constexpr int kCloseThreads = 128;
+inline int close_blocks(int rows, const Stream& stream) {
+  return lesser(rows, 4 * stream.multiprocessors - 1);
+}
+
 template <class F, int Edge, class T>
 DSTL_DEVICE bool has_close_pairs(const Call<T>& call, const Panel<F, Edge>& panel) {
   return call.counters->close_panel == panel.number;
@@ -40,9 +47,10 @@ DSTL_DEVICE int list_bits(unsigned* bits, int words, std::uint16_t* list) {
 }
 
 // Finds the exact distances, and calls use(pairs, their memory, the row's position, that of
-// this thread's partner or −1) for up to kMaxPartners at a time. The whole grid calls this.
+// this thread's partner or −1) for up to kCloseThreads at a time. The whole grid calls this.
 template <class F, int Edge, class T, class Use>
-DSTL_DEVICE void each_close_run(const Call<T>& call, const Packed<F>& packed, const Panel<F, Edge>& panel, Use use) {
+DSTL_DEVICE void each_close_run(const Call<T>& call, const Packed<F>& packed,
+                                const Panel<F, Edge>& panel, Use use) {
   __shared__ typename RowPairs<T>::Memory memory;
   __shared__ std::uint16_t list[kMostPanelEdge];
   __shared__ int listed;
@@ -57,14 +65,19 @@ DSTL_DEVICE void each_close_run(const Call<T>& call, const Packed<F>& packed, co
     }
     __syncthreads();
     DSTL_NO_UNROLL
-    for (int first = 0; first < listed; first += kMaxPartners) {
-      const int position = panel.position_of(owner), partners = lesser(listed - first, int(kMaxPartners));
+    for (int first = 0; first < listed; first += kCloseThreads) {
+      const int position = panel.position_of(owner),
+                partners = lesser(listed - first, int(kCloseThreads));
       const int partner = int(threadIdx.x) < partners ? span.begin + list[first + threadIdx.x] : -1;
       if (partner >= 0) memory.partner[threadIdx.x] = packed.row_at[partner];
       __syncthreads();
       const RowPairs<T> pairs(call, memory, packed.row_at[position], partners);
       DSTL_NO_UNROLL
-      for (int l = 0; l < call.batch.layers; ++l) pairs.find_distances(l, constants.layer[l].scale, constants.layer[l].is_radial);
+      for (int l = 0; l < call.batch.layers; ++l) {
+        const T scale = constants.layer[l].scale;
+        constants.layer[l].is_radial ? pairs.template find_distances<true>(l, scale)
+                                     : pairs.template find_distances<false>(l, scale);
+      }
       use(pairs, memory, position, partner);
       __syncthreads();
     }

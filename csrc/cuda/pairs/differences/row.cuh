@@ -1,15 +1,16 @@
 // A block pairs one row with a list of partners, through the differences of the caller's own rows.
 //
 // Teams of threads find the distances, a thread evaluates each pair, and then the threads share out
-// the gradient. Nothing cancels, nothing is packed, and G never leaves shared memory. But each partner
-// is read twice for each row, from L2, so this serves only where the pairs are few.
+// the gradient. Nothing cancels, nothing is packed, and G never leaves shared memory. But each
+// partner is read twice for each row, from L2, so this serves only where the pairs are few.
 #pragma once
 
 #include "cuda/pairs/call.cuh"
 
 namespace dstl::cuda {
 
-constexpr int kMaxPartners = MAX_DIFFERENCE_ROWS, kMostRowThreads = 512;
+constexpr int kMaxPartners = MAX_DIFFERENCE_ROWS;
+static_assert(kMaxPartners <= kThreads);
 
 template <class T>
 class RowPairs {
@@ -20,33 +21,34 @@ class RowPairs {
     T weight[kMaxPartners];
     T slot[MAX_LAYERS][kMaxPartners];  // the distance, and then the slope
     T coral[kMaxPartners];             // the product, and then the slope
-    Quad<T> partial[kMostRowThreads];
+    Quad<T> partial[kThreads];
   };
 
   DSTL_DEVICE RowPairs(const Call<T>& call, Memory& memory, int row, int partners)
       : call_(call), memory_(memory), row_(row), partners_(partners) {}
 
   DSTL_DEVICE void find_weights() const {
-    sum_for_partners(int(call_.weight_columns()), memory_.weight, [&](const Quad<int>& partner) {
-      return [&, partner](int c) {
-        const T own = call_.weight(row_, c);
-        const Quad<T> theirs = of_each(partner, [&](int j) { return call_.weight(j, c); });
-        const bool counts = call_.counts(c);
-        return of_each(theirs, [&](T weight) { return counts ? own * weight : 0; });
-      };
-    });
+    sum_for_partners<4>(
+        int(call_.weight_columns()), memory_.weight, [&](const Quad<int>& partners) {
+          return [&, partners](int c) {
+            const T own = call_.weight(row_, c);
+            const Quad<T> theirs = of_each(partners, [&](int j) { return call_.weight(j, c); });
+            return theirs * (call_.counts(c) ? own : 0);
+          };
+        });
   }
 
-  DSTL_DEVICE void find_distances(int l, T scale, bool is_radial) const {
-    with_dtype<T>(call_.batch.layer[l].dtype, [&](auto* type) {
-      sum_for_partners(int(call_.batch.layer[l].width), memory_.slot[l], [&](const Quad<int>& partner) {
-        const auto* const own = call_.row(type, l, row_);
-        const auto rows = of_each(partner, [&](int j) { return call_.row(type, l, j); });
-        return [=](int k) {
-          const T a = widen(own[k]);
-          return of_each(rows, [&](auto* other) {
-            const T b = widen(other[k]), difference = (a - b) * scale;
-            return is_radial ? difference * difference : -2 * (a * scale) * (b * scale);
+  // Under a kernel that is not radial, the "distance" is −2 x · y.
+  template <bool IsRadial>
+  DSTL_DEVICE void find_distances(int l, T scale) const {
+    with_rows<T>(call_.batch, l, [&](auto rows) {
+      sum_for_partners<2>(quads_of(l), memory_.slot[l], [&](const Quad<int>& partners) {
+        return [&, own = rows.row(row_),
+                others = of_each(partners, [&](int j) { return rows.row(j); })](int quad) {
+          const Quad<T> a = rows(own, 4 * quad);
+          return of_each(others, [&](const char* other) {
+            const Quad<T> b = rows(other, 4 * quad), difference = (a - b) * scale;
+            return IsRadial ? dot(difference, difference) : -2 * dot(a * scale, b * scale);
           });
         };
       });
@@ -54,11 +56,12 @@ class RowPairs {
   }
 
   DSTL_DEVICE void find_coral_products(T scale) const {
-    with_dtype<T>(call_.batch.layer[0].dtype, [&](auto* type) {
-      sum_for_partners(int(call_.batch.layer[0].width), memory_.coral, [&](const Quad<int>& partner) {
-        return [&, partner](int k) {
-          const T own = about_own_mean(type, row_, k) * scale;
-          return of_each(partner, [&](int j) { return own * (about_own_mean(type, j, k) * scale); });
+    with_rows<T>(call_.batch, 0, [&](auto rows) {
+      sum_for_partners<1>(quads_of(0), memory_.coral, [&](const Quad<int>& partners) {
+        return [&, partners](int quad) {
+          const Quad<T> own = about_own_mean(rows, row_, 4 * quad) * scale;
+          return of_each(
+              partners, [&](int j) { return dot(own, about_own_mean(rows, j, 4 * quad) * scale); });
         };
       });
     });
@@ -75,94 +78,92 @@ class RowPairs {
           [&](int l, Pack<T, 1> slope) { memory_.slot[l][p] = slope[0]; });
     }
     if (constants.has_coral) {
-      const T weight = call_.coral_weights[call_.batch.domain_of(row_)] * call_.coral_weights[call_.batch.domain_of(partner)];
+      const T weight = call_.coral_weights[call_.batch.domain_of(row_)] *
+                       call_.coral_weights[call_.batch.domain_of(partner)];
       CoralSums<T> pair{};
       memory_.coral[p] = coral_pair(constants, memory_.coral[p], weight, pair);
       sums += {0, pair.sum, pair.magnitude};
     }
   }
 
-  // A thread takes four features. If that leaves threads over, teams share out the partners.
+  // A thread takes a quad of features. If that leaves threads over, teams share out the partners.
   DSTL_DEVICE void write_gradient(const KernelConstants<T>& constants, int l, bool adds) const {
-    const int width = int(call_.batch.layer[l].width);
-    const Team team = Team::covering(ceil_div(width, 4), blockDim.x);
-    const int each = greater((partners_ + team.teams() - 1) / team.teams(), 4), teams = (partners_ + each - 1) / each;
-    const int begin = team.index() * each, end = lesser(begin + each, partners_);
+    const int quads = quads_of(l);
+    const Team team = Team::covering(quads, team_threads());
+    const int each =
+        greater(Team::covering(partners_, kMaxPartners).size >> highest_bit(team.teams()), 8);
+    const int teams = (partners_ + each - 1) >> highest_bit(each), begin = team.index() * each;
     DSTL_NO_UNROLL
-    for (int first = 0; first < width; first += 4 * team.size) {
-      const Quad<int> k = of_each(Quad<int>{0, 1, 2, 3}, [&](int e) { return first + e * team.size + team.rank(); });
-      Quad<T> sum = sum_gradient(constants, l, of_each(k, [&](int x) { return lesser(x, width - 1); }), begin, end);
+    for (int first = 0; first < quads; first += team.size) {
+      const int quad = first + team.rank();
+      Quad<T> sum{};
+      if (quad < quads && begin < partners_)
+        sum = sum_gradient(constants, l, 4 * quad, begin, lesser(begin + each, partners_));
       if (teams > 1) {
         __syncthreads();  // the last partial sums have been read
-        memory_.partial[threadIdx.x] = sum;
+        if (team.index() < teams) memory_.partial[threadIdx.x] = sum;
         __syncthreads();
 #pragma unroll 4
-        for (int t = 1; team.index() == 0 && t < teams; ++t) sum += memory_.partial[t * team.size + team.rank()];
+        for (int t = 1; team.index() == 0 && t < teams; ++t)
+          sum += memory_.partial[t * team.size + team.rank()];
       }
-      if (team.index() != 0) continue;
-      call_.gradient(l, row_, [&](auto* gradient) {
-        DSTL_UNROLL
-        for (int e = 0; e < 4; ++e)
-          if (k[e] < width) gradient[k[e]] = (adds ? gradient[k[e]] : 0) + sum[e] * constants.layer[l].gradient_unit;
-      });
+      if (team.index() == 0 && quad < quads)
+        call_.store_gradient(l, row_, 4 * quad, sum * constants.layer[l].gradient_unit, adds);
     }
   }
 
  private:
-  template <class V, class Function>
-  static DSTL_DEVICE auto of_each(const Quad<V>& quad, Function function) {
-    return Quad<decltype(function(quad[0]))>{function(quad[0]), function(quad[1]), function(quad[2]), function(quad[3])};
-  }
+  DSTL_DEVICE int quads_of(int l) const { return (int(call_.batch.layer[l].width) + 3) / 4; }
 
   // Sets sums[p] to a sum of that many terms, for each partner p. A team takes four partners, which
-  // share the loads of the row itself. terms_for(their rows) gives the function from k to their terms.
-  template <class TermsFor>
+  // share the loads of the row itself. terms_for(their rows) gives the function from a term's
+  // number to their four terms.
+  template <int Run, class TermsFor>
   DSTL_DEVICE void sum_for_partners(int length, T* sums, TermsFor terms_for) const {
-    const int quads = (partners_ + 3) / 4;
-    const int widest = greater(int(kWarp), Team::covering(quads, blockDim.x).teams());
-    const Team team = Team::covering(ceil_div(length, 2), widest);
+    const int fours = (partners_ + 3) / 4;
+    const Team team =
+        Team::covering((length + Run - 1) / Run,
+                       greater(int(kWarp), Team::covering(fours, team_threads()).teams()));
     DSTL_NO_UNROLL
-    for (int first = 0; first < quads; first += team.teams()) {
-      const int p = 4 * (first + team.index());
-      const auto terms = terms_for(of_each(Quad<int>{0, 1, 2, 3}, [&](int e) { return memory_.partner[lesser(p + e, partners_ - 1)]; }));
+    for (int first = 0; first < fours; first += team.teams()) {
+      const int p = team.index() < team.teams() ? 4 * (first + team.index()) : partners_;
       Quad<T> sum{};
-      each_loaded<32 / sizeof(T)>(team.rank(), p < partners_ ? length : 0, team.size, terms,
-                     [&](int, const Quad<T>& term) { sum += term; });
+      if (p < partners_) {
+        const Quad<int> partners = of_each(Quad<int>{0, 1, 2, 3}, [&](int e) {
+          return memory_.partner[lesser(p + e, partners_ - 1)];
+        });
+        each_loaded<Run>(team.rank(), length, team.size, terms_for(partners),
+                         [&](int, const Quad<T>& terms) { sum += terms; });
+      }
       team.reduce(sum);
-      DSTL_UNROLL
-      for (int e = 0; e < 4; ++e)
-        if (team.rank() == 0 && p + e < partners_) sums[p + e] = sum[e];
+      if (team.rank() == 0 && p < partners_) *reinterpret_cast<Quad<T>*>(sums + p) = sum;
     }
   }
 
   // Over the partners from `begin` to `end`, and without the gradient's unit.
-  DSTL_DEVICE Quad<T> sum_gradient(const KernelConstants<T>& constants, int l, const Quad<int>& k, int begin, int end) const {
+  DSTL_DEVICE Quad<T> sum_gradient(const KernelConstants<T>& constants, int l, int k, int begin,
+                                   int end) const {
     const T scale = constants.layer[l].scale;
     Quad<T> sum{};
-    with_dtype<T>(call_.batch.layer[l].dtype, [&](auto* type) {
-      const auto values_of = [&](int i) {
-        return of_each(k, [row = call_.row(type, l, i)](int x) { return T(widen(row[x])); });
-      };
+    with_rows<T>(call_.batch, l, [&](auto rows) {
       if (constants.has_mmd) {
-        const Quad<T> own = constants.layer[l].is_radial ? values_of(row_) : Quad<T>{};
-        each_loaded<4>(begin, end, 1, [&](int p) { return values_of(memory_.partner[p]); },
+        const Quad<T> own = constants.layer[l].is_radial ? rows(rows.row(row_), k) : Quad<T>{};
+        each_loaded<16 / sizeof(T)>(
+            begin, end, 1, [&](int p) { return rows(rows.row(memory_.partner[p]), k); },
             [&](int p, const Quad<T>& other) {
-              DSTL_UNROLL
-              for (int e = 0; e < 4; ++e) sum[e] += (own[e] - other[e]) * scale * memory_.slot[l][p];
+              sum += (own - other) * scale * memory_.slot[l][p];
             });
       }
-      DSTL_NO_UNROLL
-      for (int p = begin; constants.has_coral && p < end; ++p) {
-        DSTL_UNROLL
-        for (int e = 0; e < 4; ++e) sum[e] -= about_own_mean(type, memory_.partner[p], k[e]) * scale * memory_.coral[p];
-      }
+#pragma unroll 2
+      for (int p = begin; constants.has_coral && p < end; ++p)
+        sum += about_own_mean(rows, memory_.partner[p], k) * scale * -memory_.coral[p];
     });
     return sum;
   }
 
-  template <class Input>
-  DSTL_DEVICE T about_own_mean(const Input* type, int i, int k) const {
-    return call_.about_mean(0, call_.batch.domain_of(i), k, widen(call_.row(type, 0, i)[k]));
+  template <class Rows>
+  DSTL_DEVICE Quad<T> about_own_mean(const Rows& rows, int i, int k) const {
+    return call_.about_mean(0, call_.batch.domain_of(i), k, rows(rows.row(i), k));
   }
 
   const Call<T>& call_;

@@ -1,4 +1,5 @@
-// The second kernel of a panel, which multiplies its slopes G into the gradient. For row i of group g,
+// The second kernel of a panel, which multiplies its slopes G into the gradient. For row i of group
+// g,
 //
 //     Σ_j G_ij (z_i − z_j) = r_i Σ_h S_ih + Σ_h S_ih (μ_g − μ_h) − Σ_j G_ij r_j,
 //
@@ -10,27 +11,10 @@
 
 namespace dstl::cuda {
 
-// Adds a quad to the gradient of row i from feature k on, or else overwrites that.
-template <class T>
-DSTL_DEVICE void store_gradient(const Call<T>& call, int l, int i, int k, const Quad<T>& quad, bool adds) {
-  const int width = int(call.batch.layer[l].width);
-  call.gradient(l, i, [&](auto* row) {
-    using Out = std::remove_pointer_t<decltype(row)>;
-    if (width % 4 == 0 && reinterpret_cast<std::uintptr_t>(row) % 16 == 0) {
-      Quad<Out>& to = *reinterpret_cast<Quad<Out>*>(row + k);
-      const Quad<Out> before = adds ? to : Quad<Out>{};
-      to = {Out(before[0] + quad[0]), Out(before[1] + quad[1]), Out(before[2] + quad[2]), Out(before[3] + quad[3])};
-      return;
-    }
-    DSTL_UNROLL
-    for (int e = 0; e < 4; ++e)
-      if (k + e < width) row[k + e] = Out((adds ? row[k + e] : 0) + quad[e]);
-  });
-}
-
 template <class F, int Edge, class T>
-DSTL_DEVICE void finish_gradient(const Call<T>& call, const Packed<F>& packed, int l, int first, int feature,
-                                 typename PanelProduct<F, Edge>::Results& results, bool adds) {
+DSTL_DEVICE void finish_gradient(const Call<T>& call, const Packed<F>& packed, int l, int first,
+                                 int feature, typename PanelProduct<F, Edge>::Results& results,
+                                 bool adds) {
   using Quads = TileQuads<Edge>;
   const auto& layer = packed.layer[l];
   const LayerConstants<T>& constants = call.constants->layer[l];
@@ -38,16 +22,18 @@ DSTL_DEVICE void finish_gradient(const Call<T>& call, const Packed<F>& packed, i
   if (k >= call.batch.layer[l].width) return;
   // The polynomial's gradient has no term in the row itself, and CORAL's slopes sum to zero.
   const bool has_own_term = call.constants->has_mmd && constants.is_radial;
-  const T operand_unit = layer.groups->operand_unit, scale = constants.scale, unit = constants.gradient_unit;
+  const T operand_unit = layer.groups->operand_unit, scale = constants.scale,
+          unit = constants.gradient_unit;
   const auto centre = [&](int group) {
-    return *reinterpret_cast<const Quad<T>*>(layer.centres + Index(group) * layer.residuals.columns + k);
+    return quad_at(layer.centres + Index(group) * layer.residuals.columns, k);
   };
 
   struct Own {
     Quad<T> residual;
     int row;
   };
-  each_loaded<4>(0, Quads::kPerThread, 1,
+  each_loaded<4>(
+      0, Quads::kPerThread, 1,
       [&](int q) {
         const int position = first + Quads::row(q);
         return Own{F::load_quad(layer.residuals, position, k), packed.row_at[position]};
@@ -62,17 +48,14 @@ DSTL_DEVICE void finish_gradient(const Call<T>& call, const Packed<F>& packed, i
           sum = 0;
 #pragma unroll 2
           for (int h = 0; h < groups; ++h) {
-            const Quad<T> other = centre(h);
             sum += sums[h];
-            DSTL_UNROLL
-            for (int e = 0; e < 4; ++e) between_groups[e] += (own_centre[e] - other[e]) * scale * sums[h];
+            between_groups += (own_centre - centre(h)) * scale * sums[h];
           }
         }
-        Quad<T> gradient = results.products.view().quad(Quads::row(q), Quads::column());
-        DSTL_UNROLL
-        for (int e = 0; e < 4; ++e)
-          gradient[e] = ((sum * own.residual[e] - gradient[e]) * operand_unit + between_groups[e]) * unit;
-        store_gradient(call, l, own.row, k, gradient, adds);
+        const Quad<T> products = results.products.view().quad(Quads::row(q), Quads::column());
+        const Quad<T> gradient =
+            (between_groups += (own.residual * sum - products) * operand_unit) * unit;
+        call.store_gradient(l, own.row, k, gradient, adds);
       });
 }
 
@@ -81,16 +64,18 @@ DSTL_SHARED int strips_of(const FeaturePair& layer) {
   return int(ceil_div(layer.width, Edge));
 }
 
-// The grid's axes are the strips of all layers' features, the blocks of owners, and the splits of the
-// partners. The rows before `written` already hold part of their gradient.
+// The grid's axes are the strips of all layers' features, the blocks of owners, and the splits of
+// the partners. The rows before `written` already hold part of their gradient.
 template <class F, int Edge, class T>
 __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
     pair_gradient(const __grid_constant__ Call<T> call, const __grid_constant__ Packed<F> packed,
-                  const __grid_constant__ Panel<F, Edge> panel, const SplitK<T> split, int written) {
+                  const __grid_constant__ Panel<F, Edge> panel, const SplitK<T> split,
+                  int written) {
   if (call.is_idle()) return;
   auto& memory = ptx::shared_memory<typename PanelProduct<F, Edge>::Memory>();
   int l = 0, strip = blockIdx.x;
-  while (strip >= strips_of<Edge>(call.batch.layer[l])) strip -= strips_of<Edge>(call.batch.layer[l++]);
+  while (strip >= strips_of<Edge>(call.batch.layer[l]))
+    strip -= strips_of<Edge>(call.batch.layer[l++]);
   const auto& layer = packed.layer[l];
   const int owner = blockIdx.y * Edge, first = panel.position_of(owner), feature = strip * Edge;
   const Span partners = panel.partners_of(owner).part(blockIdx.z, split.count, Edge);

@@ -1,8 +1,8 @@
 // A panel times a matrix, P = G · R, for one block's rows and one strip of R's columns.
 //
-// The block walks along its row of tiles. Left of the diagonal those are not stored, so it takes their
-// mirror images and lets the operand's load transpose them. It also sums each row of G over the
-// partners of each group, S, as a product with a matrix of zeros and ones.
+// The block walks along its row of tiles. Left of the diagonal those are not stored, so it takes
+// their mirror images and lets the operand's load transpose them. It also sums each row of G over
+// the partners of each group, S, as a product with a matrix of zeros and ones.
 #pragma once
 
 #include "cuda/pairs/panel.cuh"
@@ -17,12 +17,11 @@ struct PanelProduct {
   static constexpr int kDepth = Product::kDepth, kSlabsPerTile = Edge / kDepth;
   static_assert(MAX_GROUPS == kStep, "the sums by group are one fragment");
 
+  using LeftSlab = typename Product::template SlabOf<false>;
+  using RightSlab = typename Product::template SlabOf<true, Right>;
   struct Stage {
-    union {
-      typename Product::template SlabOf<false> direct;
-      typename Product::template SlabOf<true> mirrored;
-    };
-    typename Product::template SlabOf<true, Right> right;
+    LeftSlab left;
+    RightSlab right;
   };
   struct Results {
     ParkedTile<T, Edge> products;
@@ -40,30 +39,40 @@ struct PanelProduct {
   // `group_at`, each column of S is the sum over all partners.
   DSTL_DEVICE void add(Memory& memory, const Panel<F, Edge>& panel, int l, int row, Span partners,
                        const Matrix<Right>& right, const int* group_at) {
-    const auto tile_of = [&](int partner) { return panel.tile_at(lesser(row, partner), greater(row, partner)); };
+    __shared__ int offsets[kMostPanelEdge / Edge];
     __shared__ T units[kMostPanelEdge / Edge];
     const int own_partner = partners.begin + threadIdx.x * Edge;
-    const T own_unit = own_partner < partners.end ? panel.units[l][tile_of(own_partner)] : 0;
+    const int own_tile = panel.tile_at(lesser(row, own_partner), greater(row, own_partner));
+    const T own_unit = own_partner < partners.end ? panel.units[l][own_tile] : 0;
+    if (own_partner < partners.end) offsets[threadIdx.x] = own_tile * panel.tile_bytes;
 
+    // A slab is a stack of squares of kDepth × kDepth. They lie one below the other in a tile, and
+    // side by side in its mirror image.
+    constexpr int kTilePitch = Edge * F::kBytes, kDown = kDepth * kTilePitch,
+                  kAcross = kDepth * F::kBytes;
+    const int mirrored_steps = (row - partners.begin) / kDepth;
+    const char* const tiles =
+        panel.tiles[l] + LeftSlab::own_row() % kDepth * kTilePitch + LeftSlab::own_offset();
+    SlabCursor<RightSlab, true> of_right(right);
     const auto fetch = [&](unsigned step, int stage) {
-      const int partner = partners.begin + step / kSlabsPerTile * Edge, depth = step % kSlabsPerTile * kDepth;
-      const Matrix<F> tile = panel.operand(l, tile_of(partner));
-      if (partner < row)
-        memory.stages[stage].mirrored.template fetch<false>(tile.from(depth, 0));
-      else
-        memory.stages[stage].direct.template fetch<false>(tile.from(0, depth));
-      memory.stages[stage].right.fetch(right.from(step * kDepth, 0));
+      const bool is_mirrored = int(step) < mirrored_steps;
+      const int to_next_square = is_mirrored ? kAcross : kDown,
+                to_next_slab = is_mirrored ? kDown : kAcross;
+      const char* const first =
+          tiles + (offsets[step / kSlabsPerTile] + step % kSlabsPerTile * to_next_slab +
+                   LeftSlab::own_row() / kDepth * to_next_square);
+      memory.stages[stage].left.fetch(
+          [&](int i) { return first + (i / kDepth * to_next_square + i % kDepth * kTilePitch); });
+      of_right.fetch_next(memory.stages[stage].right);
       if (step == 0 && own_partner < partners.end) units[threadIdx.x] = own_unit;
     };
     pipeline<Product::kStages>(partners.size() / kDepth, fetch, [&](unsigned step, int stage) {
-      Stage& own = memory.stages[stage];
-      const int partner = partners.begin + step * kDepth;
-      const int* const groups = group_at ? group_at + partner : nullptr;
+      const int* const groups = group_at ? group_at + partners.begin + step * kDepth : nullptr;
       const T unit = units[step / kSlabsPerTile];
-      if (partner < row)
-        add_slab<true>(own.mirrored.matrix(), own.right.matrix(), right.columns, groups, unit);
+      if (int(step) < mirrored_steps)
+        add_slab<true>(memory.stages[stage], right.columns, groups, unit);
       else
-        add_slab<false>(own.direct.matrix(), own.right.matrix(), right.columns, groups, unit);
+        add_slab<false>(memory.stages[stage], right.columns, groups, unit);
     });
   }
 
@@ -71,20 +80,27 @@ struct PanelProduct {
   DSTL_DEVICE void park(Results& results) const {
     Product::park(total, results.products.view());
     if (warp() < Edge / kStep)
-      PlainTile<T>{results.sums[0], MAX_GROUPS}.store(warp() * kStep, 0, total[Product::kFragments]);
+      PlainTile<T>{results.sums[0], MAX_GROUPS}.store(warp() * kStep, 0,
+                                                      total[Product::kFragments]);
     __syncthreads();
   }
 
  private:
   template <bool IsMirrored>
-  DSTL_DEVICE void add_slab(const Matrix<F>& left, const Matrix<Right>& right, int columns, const int* groups, T unit) {
-    Product::template add_slab<IsMirrored, true>(total, left, right, kDepth, columns, unit);
+  DSTL_DEVICE void add_slab(Stage& stage, int columns, const int* groups, T unit) {
+    const auto left = [&](unsigned row, int depth) {
+      const Matrix<F> slab = stage.left.matrix();
+      return F::template load<kLeft, IsMirrored>(
+          IsMirrored ? slab.from(row / kDepth * kDepth + depth, row % kDepth)
+                     : slab.from(row, depth));
+    };
+    Product::template add_slab<true>(total, left, stage.right.matrix(), kDepth, columns, unit);
     if (warp() >= Edge / kStep) return;
     const auto add_sums = [&](auto is_set) {
       DSTL_UNROLL
       for (int k = 0; k < kDepth; k += kStep) {
         Fragment<T> part{};
-        F::accumulate(part, F::template load<kLeft, IsMirrored>(Product::template at<IsMirrored>(left, warp() * kStep, k)),
+        F::accumulate(part, left(warp() * kStep, k),
                       F::indicator([&](int group, int j) { return is_set(group, k + j); }));
         each_entry([&](int e, int, int) { total[Product::kFragments][e] += unit * part[e]; });
       }

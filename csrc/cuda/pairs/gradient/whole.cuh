@@ -6,21 +6,21 @@
 
 namespace dstl::cuda {
 
-// Calls visit(a reference to the gradient, its value, z) for this thread's elements of a layer. A warp owns a row.
-// z is read only under a live bandwidth, and is otherwise 0.
+// Calls visit(row, k, the quad of z from feature k on) for this thread's quads of a layer. A team
+// owns a row. z is read only under a live bandwidth, and is otherwise 0.
 template <class T, class Visit>
-DSTL_DEVICE void each_element(const Call<T>& call, int l, Visit visit) {
-  const LayerConstants<T>& layer = call.constants->layer[l];
-  const bool is_live = layer.live;
-  const T scale = layer.scale;
-  for (Index i = blockIdx.x * kWarps + warp(); i < call.batch.total_rows(); i += gridDim.x * kWarps)
-    call.gradient(l, i, [&](auto* gradient) {
-      each_loaded<4>(lane(), int(call.batch.layer[l].width), kWarp,
-          [&](int k) {
-            return Pack<T, 2>{gradient[k], is_live ? call.about_mean(l, kPooled, k, call.feature(l, i, k)) * scale : 0};
-          },
-          [&](int k, const Pack<T, 2>& own) { visit(gradient[k], own[0], own[1]); });
-    });
+DSTL_DEVICE void each_quad(const Call<T>& call, int l, Visit visit) {
+  const bool is_live = call.constants->layer[l].live;
+  const T scale = call.constants->layer[l].scale;
+  const int width = int(call.batch.layer[l].width);
+  const Team team = Team::covering(ceil_div(width, 4), kThreads);
+  with_rows<T>(call.batch, l, [&](auto rows) {
+    for (int i = blockIdx.x * team.teams() + team.index(); i < call.batch.total_rows();
+         i += gridDim.x * team.teams())
+      for (int k = 4 * team.rank(); k < width; k += 4 * team.size)
+        visit(i, k,
+              is_live ? call.about_mean(l, kPooled, k, rows(rows.row(i), k)) * scale : Quad<T>{});
+  });
 }
 
 // What is summed over a layer's gradient g.
@@ -37,17 +37,21 @@ struct RoundingEstimate {
 // Leaves the measures in `total`, and asks for a retry if 16-bit products were too coarse.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    measure_gradient(const __grid_constant__ Call<T> call, int l, const RoundingEstimate<T> rounding,
-                     Measures* of_block, Measures* total) {
+    measure_gradient(const __grid_constant__ Call<T> call, int l,
+                     const RoundingEstimate<T> rounding, Measures* of_block, Measures* total) {
   if (call.is_idle()) return;
   const Index rows = call.batch.total_rows();
   Measures sums{};
   if (call.batch.wants_gradient())
-    each_element(call, l, [&](auto&, T gradient, T z) {
-      sums[kDotZ] += gradient * z;
-      sums[kSquares] += double(gradient) * gradient;
+    each_quad(call, l, [&](int i, int k, const Quad<T>& z) {
+      const Quad<T> gradient = call.load_gradient(l, i, k);
+      const Quad<double> wide =
+          of_each(gradient, [](T x) { return double(x); });  // for its square's range
+      sums[kDotZ] += dot(gradient, z);
+      sums[kSquares] += dot(wide, wide);
     });
-  for (Index i = blockIdx.x * kThreads + threadIdx.x; rounding.norms && i < rows; i += gridDim.x * kThreads)
+  for (Index i = blockIdx.x * kThreads + threadIdx.x; rounding.norms && i < rows;
+       i += gridDim.x * kThreads)
     sums[kNorms] += rounding.norms[i];
   if (!grid_sums(sums, of_block, &call.counters->ticket, gridDim.x)) return;
   *total = sums;
@@ -56,8 +60,10 @@ __global__ void __launch_bounds__(kThreads)
   const LayerConstants<T>& layer = call.constants->layer[l];
   // A live bandwidth will take away the gradient's part along z, but not the error.
   const double along_z = layer.live ? sums[kDotZ] / std::sqrt(layer.scatter) : 0;
-  const double unit = layer.gradient_unit, terms = call.batch.wants_gradient() ? rounding.terms[l] * unit * unit : 0;
-  if (needs_full_products(layer, kHalfRounding, terms, sums[kSquares] - along_z * along_z, sums[kNorms] / rows))
+  const double unit = layer.gradient_unit,
+               terms = call.batch.wants_gradient() ? rounding.terms[l] * unit * unit : 0;
+  if (needs_full_products(layer, kHalfRounding, terms, sums[kSquares] - along_z * along_z,
+                          sums[kNorms] / rows))
     *call.plan.cancelled = true;
 }
 
@@ -67,20 +73,26 @@ __global__ void __launch_bounds__(kThreads)
     remove_radial_part(const __grid_constant__ Call<T> call, int l, const Measures* total) {
   if (call.is_idle() || !call.constants->layer[l].live) return;
   const T radial = radial_part(*call.constants, l, (*total)[kDotZ], *call.sums);
-  each_element(call, l, [&](auto& out, T gradient, T z) { out = gradient - radial * z; });
+  each_quad(call, l, [&](int i, int k, const Quad<T>& z) {
+    call.store_gradient(l, i, k, z * -radial, true);
+  });
 }
 
 template <class T>
 class WholeGradient {
  public:
   WholeGradient(const Batch& batch, const Stream& stream, Arena& arena)
-      : blocks_(stream.resident_blocks(ceil_div(batch.total_rows(), kWarps))),
+      : blocks_(stream.resident_blocks(
+            ceil_div(batch.total_rows() * batch.layer[0].width, 8 * kThreads))),
         of_block_(arena.take<Measures>(blocks_)),
         total_(arena.take<Measures>(1)) {}
 
-  void launch(const Call<T>& call, const Problem& problem, int l, RoundingEstimate<T> rounding, const Stream& stream) const {
-    const bool is_live = call.batch.wants_gradient() && l < problem.kernels && problem.kernel[l].live;
-    if (is_live || rounding.norms) stream.launch(measure_gradient<T>, blocks_, kThreads, call, l, rounding, of_block_, total_);
+  void launch(const Call<T>& call, const Problem& problem, int l, RoundingEstimate<T> rounding,
+              const Stream& stream) const {
+    const bool is_live =
+        call.batch.wants_gradient() && l < problem.kernels && problem.kernel[l].live;
+    if (is_live || rounding.norms)
+      stream.launch(measure_gradient<T>, blocks_, kThreads, call, l, rounding, of_block_, total_);
     if (is_live) stream.launch(remove_radial_part<T>, blocks_, kThreads, call, l, total_);
   }
 

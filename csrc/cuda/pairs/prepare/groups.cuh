@@ -1,4 +1,4 @@
-// Finds centres for clusters so tight that their pairs would be close: see close_limit_of_row.
+// Finds centres for clusters so tight that their pairs would be close: see CloseRule.
 //
 // One block compares a sample of the rows in a sample of the features. A row with enough close
 // neighbours becomes a pivot, unless an earlier pivot covers it. Most batches have none, trained
@@ -16,21 +16,38 @@ struct Pivots {
   double mean_norm;     // of the sample about its own mean, scaled up to all features
 };
 
-// Pairs of a row that are nearer than this are close: their distance from products has lost too many
-// digits. `norm` is the row's squared distance from its centre, and its partner's is about the same
-// wherever that matters. Past the kernel's reach no digit counts.
+// Which pairs are close: so near that the products have lost too many of their digits.
 template <class T>
-DSTL_DEVICE T close_limit_of_row(T norm, bool is_smooth, T narrowest, T reach) {
-  const T norms = 2 * norm, limit = norms * T(is_smooth ? SMOOTH_CLOSE_FRACTION : CLOSE_FRACTION);
-  const bool is_narrow = norms * T(1 / NARROW_KERNEL_RATIO) > narrowest;
-  return is_narrow ? lesser(norms * T(NARROW_CLOSE_FRACTION), limit + reach) : limit;
-}
+struct CloseRule {
+  bool is_smooth;
+  bool far_pairs_count;  // whether they weigh as much as near ones, and K has not faded for them
+  T mean_distance, narrowest, reach;
+
+  // The distance below which a row's pairs are close. `norm` is its squared distance from its
+  // centre, and its partner's is about the same wherever that matters.
+  DSTL_DEVICE T limit(T norm) const {
+    const T norms = 2 * norm;
+    // Past the kernel's reach no digit counts.
+    if (norms * T(1 / (4 * NARROW_KERNEL_RATIO)) > narrowest)
+      return lesser(norms * T(NARROW_CLOSE_FRACTION), norms * T(SMOOTH_CLOSE_FRACTION) + reach);
+    // Trained features have some rows of several times the usual norm. For those the kernel is
+    // already narrow, but it magnifies the error so little that the nearest pairs alone need
+    // redoing.
+    if (!is_smooth || norms * T(1 / NARROW_KERNEL_RATIO) > narrowest)
+      return norms * T(CLOSE_FRACTION);
+    // A near pair then has no more error than the far ones, which make up the gradient. A small
+    // norm may mean that all the scatter is that of a few outliers, and so proves nothing.
+    if (far_pairs_count && 8 * norms > mean_distance) return -HUGE_VALF;
+    return norms * T(SMOOTH_CLOSE_FRACTION);
+  }
+};
 
 template <class T>
 class PivotSearch {
   static constexpr int kRows = GROUP_SAMPLE_ROWS, kFeatures = kWarp;
   static constexpr int kSurveyWarps = kSurveyThreads / kWarp, kOwnRows = kRows / kSurveyWarps;
-  static_assert(kRows == 2 * kWarp && kOwnRows == 4, "a warp compares a quad of rows in two ballots");
+  static_assert(kRows == 2 * kWarp && kOwnRows == 4,
+                "a warp compares a quad of rows in two ballots");
 
  public:
   // The whole block calls this.
@@ -46,6 +63,7 @@ class PivotSearch {
  private:
   struct Memory {
     alignas(16) float sample[kFeatures][kRows + 4];
+    alignas(16) float norm[kRows];
     T sum[kSurveyWarps][kFeatures];
     std::uint64_t neighbours[kRows];
   };
@@ -63,67 +81,76 @@ class PivotSearch {
 
   // A lane takes a feature. The sample is centred, and scaled so that its squares stay in range.
   DSTL_DEVICE void take_sample() {
-    const Index width = call_.batch.layer[l_].width;
-    const Index k = features_ < kFeatures ? lesser<Index>(lane(), width - 1) : lane() * width / kFeatures;
+    const FeaturePair& layer = call_.batch.layer[l_];
+    const int k = int(features_ < kFeatures ? lesser(lane(), features_ - 1)
+                                            : lane() * layer.width / kFeatures);
     Quad<T> own;
-    with_dtype<T>(call_.batch.layer[l_].dtype, [&](auto* type) {
-      DSTL_UNROLL
-      for (int i = 0; i < kOwnRows; ++i) own[i] = widen(call_.row(type, l_, row(kOwnRows * warp() + i))[k]);
+    with_dtype<T>(layer.dtype, [&](auto* type) {
+      const RowFinder rows{call_.batch, layer, sizeof *type};
+      const auto value = [&](int i) {
+        return T(widen(reinterpret_cast<decltype(type)>(rows.row(i))[k]));
+      };
+      const T origin = value(0);
+      own = of_each(Quad<int>{0, 1, 2, 3},
+                    [&](int i) { return value(row(kOwnRows * warp() + i)) - origin; }) *
+            T(lane() < features_);
     });
+    T largest = FLT_MIN;
+    for (const T x : own.item) largest = std::fmax(largest, std::fabs(x));
     memory_.sum[warp()][lane()] = (own[0] + own[1]) + (own[2] + own[3]);
-    __syncthreads();
-    T mean = 0, largest = FLT_MIN;
-    DSTL_UNROLL
-    for (int w = 0; w < kSurveyWarps; ++w) mean += memory_.sum[w][lane()] / kRows;
-    DSTL_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) {
-      own[i] = lane() < features_ ? own[i] - mean : 0;
-      largest = greater(magnitude(own[i]), largest);
-    }
     largest = block_reduce(largest, Max{});
-    const T inverse = 1 / largest;
-    float squares = 0;
+    T sum = 0;
     DSTL_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) {
-      const float value = memory_.sample[lane()][kOwnRows * warp() + i] = float(own[i] * inverse);
-      squares += value * value;
-    }
-    mean_norm_ = block_reduce(squares) / kRows;
-    unit_ = double(largest) * largest * (float(width) / features_);
+    for (int w = 0; w < kSurveyWarps; ++w) sum += memory_.sum[w][lane()];
+    const T inverse = 1 / largest;
+    const Quad<float> values =
+        of_each(own, [&](T x) { return float((x - sum / kRows) * inverse); });
+    reinterpret_cast<Quad<float>*>(memory_.sample[lane()])[warp()] = values;
+    const Quad<float> norms = of_each(values * values, [](float x) { return warp_sum(x); });
+    if (lane() == 0) reinterpret_cast<Quad<float>*>(memory_.norm)[warp()] = norms;
+    __syncthreads();
+    mean_norm_ = warp_sum(memory_.norm[lane()] + memory_.norm[kWarp + lane()]) / kRows;
+    to_whole_rows_ = double(largest) * largest * greater(float(layer.width) / kFeatures, 1.0f);
   }
 
   DSTL_DEVICE void find_neighbours(const Kernel& kernel) const {
-    Quad<float> distance[2] = {}, norm{};
+    Quad<float> products[2] = {};
 #pragma unroll 8
     for (int f = 0; f < kFeatures; ++f) {
-      const float* const values = memory_.sample[f];
-      const Quad<float> own = reinterpret_cast<const Quad<float>*>(values)[warp()];
-      DSTL_UNROLL
-      for (int i = 0; i < kOwnRows; ++i) {
-        const float low = own[i] - values[lane()], high = own[i] - values[kWarp + lane()];
-        distance[0][i] += low * low;
-        distance[1][i] += high * high;
-        norm[i] += own[i] * own[i];
-      }
+      const Quad<float> own = quad_at(memory_.sample[f], kOwnRows * warp());
+      products[0] += own * memory_.sample[f][lane()];
+      products[1] += own * memory_.sample[f][kWarp + lane()];
     }
+    const Quad<float> norm = quad_at(memory_.norm, kOwnRows * warp());
+    const auto distance = [&](int half, int i) {
+      return norm[i] + memory_.norm[half * kWarp + lane()] - 2 * products[half][i];
+    };
 
     // The bandwidth is not yet known, so the sample stands in for the batch.
-    const double given = kernel.bandwidth == TENSOR_BANDWIDTH ? call_.batch.bandwidths[l_] : kernel.bandwidth;
-    const float bandwidth = given > 0 ? float(given / unit_) : 2 * mean_norm_;
-    const float narrowest = kernel.traits.has_width ? float(kernel.least_scale) * bandwidth : HUGE_VALF;
-    const float reach = sizeof(T) == 4 ? float(kernel.traits.reach * kernel.most_scale) * bandwidth : HUGE_VALF;
+    const double given =
+        kernel.bandwidth == TENSOR_BANDWIDTH ? call_.batch.bandwidths[l_] : kernel.bandwidth;
+    const float bandwidth = given > 0 ? float(given / to_whole_rows_) : 2 * mean_norm_;
+    const float narrowest =
+        kernel.traits.has_width ? float(kernel.least_scale) * bandwidth : HUGE_VALF;
+    const float reach =
+        sizeof(T) == 4 ? float(kernel.traits.reach * kernel.most_scale) * bandwidth : HUGE_VALF;
+    const CloseRule<float> rule{kernel.traits.is_smooth,
+                                call_.weighting == BY_DOMAIN && mean_norm_ < bandwidth,
+                                2 * mean_norm_, narrowest, reach};
     DSTL_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
       // So few features give only a rough distance, hence the margin. 16-bit products need their
       // centres sooner.
-      const float limit = close_limit_of_row(norm[i], kernel.traits.is_smooth, narrowest, reach);
+      const float limit = rule.limit(norm[i]);
       const float least = call_.plan.precision == HALF_PRODUCTS ? float(GROUP_RADIUS) * norm[i] : 0;
-      const float radius = greater(least, lesser(1.5f * limit, 2 * norm[i] * float(NARROW_CLOSE_FRACTION)));
-      const unsigned low = __ballot_sync(~0u, distance[0][i] < radius);
-      const unsigned high = __ballot_sync(~0u, distance[1][i] < radius);
+      const float radius =
+          greater(least, lesser(1.5f * limit, 2 * norm[i] * float(NARROW_CLOSE_FRACTION)));
+      const unsigned low = __ballot_sync(~0u, distance(0, i) < radius);
+      const unsigned high = __ballot_sync(~0u, distance(1, i) < radius);
       const std::uint64_t real_rows = ~std::uint64_t(0) >> (kRows - rows_);
       if (lane() == 0)
-        memory_.neighbours[kOwnRows * warp() + i] = (std::uint64_t(high) << kWarp | low) & real_rows;
+        memory_.neighbours[kOwnRows * warp() + i] =
+            (std::uint64_t(high) << kWarp | low) & real_rows;
     }
   }
 
@@ -143,18 +170,18 @@ class PivotSearch {
       left &= (left - 1) & ~memory_.neighbours[s];
     }
     pivots.groups = groups;
-    pivots.mean_norm = mean_norm_ * unit_;
+    pivots.mean_norm = mean_norm_ * to_whole_rows_;
   }
 
   const Call<T>& call_;
   Memory& memory_;
   const int l_, rows_, features_;
-  float mean_norm_;  // of the scaled sample
-  double unit_;      // from its squared distances to those of whole rows
+  float mean_norm_;       // of the scaled sample
+  double to_whole_rows_;  // from its squared distances to those of whole rows
 };
 
-// A few far outliers drag the mean away from all the other rows, which the sample does not show. Its
-// scatter is then far below the batch's, and any sampled row is a better centre.
+// A few far outliers drag the mean away from all the other rows, which the sample does not show.
+// Its scatter is then far below the batch's, and any sampled row is a better centre.
 DSTL_DEVICE int count_groups(const Pivots& pivots, const Batch& batch, double scatter) {
   constexpr double kOutlierRatio = 256;
   const bool has_outliers = scatter > kOutlierRatio * pivots.mean_norm * batch.total_rows();

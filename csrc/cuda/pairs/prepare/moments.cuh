@@ -1,83 +1,114 @@
 // The means and the scatter of a layer.
 //
-// A block sums a band of 8 features at a time, in float64 and relative to each domain's first row.
-// Bands are narrow so that a block can take all rows, and needs no other block's sums. Only a tall
-// batch has its rows shared out, by a launch of its own.
+// A block sums a band of 8 to 32 features at a time, in float64 and relative to each domain's first
+// row. Bands are narrow so that a block can take all rows, and needs no other block's sums. Only a
+// tall batch has its rows shared out, by a launch of its own.
 #pragma once
 
 #include "cuda/pairs/call.cuh"
 
 namespace dstl::cuda {
 
-constexpr int kSurveyThreads = 512, kBand = 8, kBandRows = kSurveyThreads / kBand;
+constexpr int kSurveyThreads = 512, kLeastBand = 8, kMostBand = kWarp;
 
 // A feature's offsets from the first row: their sum in each domain, and then that of their squares.
 using OffsetSums = Quad<double>;
 
 struct MomentsPlan {
-  int blocks, splits;
+  int band, blocks, splits;
   OffsetSums* of_split;  // [split][feature], if there are several
   Moments* of_block;
 
+  // A thread owns a feature of the band, and every so many rows.
+  DSTL_DEVICE int own_feature() const { return threadIdx.x & (band - 1); }
+  DSTL_DEVICE int own_row() const { return threadIdx.x >> highest_bit(band); }
+  DSTL_SHARED int row_step() const { return kSurveyThreads >> highest_bit(band); }
+
   static MomentsPlan take(const Batch& batch, int l, const Stream& stream, Arena& arena) {
-    constexpr Index kMostUnsplitRows = 48 * kBandRows, kLeastSplitRows = 8 * kBandRows;
-    const Index width = batch.layer[l].width, rows = batch.total_rows();
-    MomentsPlan plan{int(lesser<Index>(ceil_div(width, kBand), 2 * stream.multiprocessors)), 1, {}, {}};
-    if (rows > kMostUnsplitRows)
-      plan.splits = int(lesser<Index>(4 * stream.multiprocessors / plan.blocks, rows / kLeastSplitRows));
+    constexpr Index kMostUnsplitRows = 48, kLeastSplitRows = 8;  // of a thread
+    const Index width = batch.layer[l].width;
+    MomentsPlan plan{};
+    plan.band = greater(kLeastBand,
+                        Team::covering(ceil_div(width, stream.multiprocessors), kMostBand).size);
+    plan.blocks = int(lesser<Index>(ceil_div(width, plan.band), stream.multiprocessors));
+    const Index rows = batch.total_rows() / plan.row_step();
+    plan.splits =
+        rows > kMostUnsplitRows
+            ? int(lesser<Index>(4 * stream.multiprocessors / plan.blocks, rows / kLeastSplitRows))
+            : 1;
     plan.of_split = arena.take<OffsetSums>(plan.splits > 1 ? plan.splits * width : 0);
     plan.of_block = arena.take<Moments>(plan.blocks);
     return plan;
   }
 };
 
+// Feature k of each domain's first row. A feature past the last is 0 in all rows.
+template <class T>
+DSTL_DEVICE Pack<T, 2> first_rows(const Call<T>& call, int l, Index k) {
+  const FeaturePair& layer = call.batch.layer[l];
+  Pack<T, 2> values{};
+  with_dtype<T>(layer.dtype, [&](auto* type) {
+    DSTL_UNROLL
+    for (int domain = kSource; domain <= kTarget; ++domain)
+      if (k < layer.width) values[domain] = widen(decltype(type)(layer.features[domain])[k]);
+  });
+  return values;
+}
+
 // This thread's part of the sums of feature k.
 template <class T>
-DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, int split, int splits) {
-  const Index width = call.batch.layer[l].width;
+DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pack<T, 2>& origin,
+                                   const MomentsPlan& plan, int split) {
+  constexpr int kRun = 16 / sizeof(T);  // loads in flight from each domain
+  const FeaturePair& layer = call.batch.layer[l];
+  const int first = split * plan.row_step() + plan.own_row(), step = plan.splits * plan.row_step();
   const int rows[] = {int(call.batch.rows[kSource]), int(call.batch.rows[kTarget])};
+  const int end = k < layer.width ? greater(rows[kSource], rows[kTarget]) : 0;
   OffsetSums sums{};
-  with_dtype<T>(call.batch.layer[l].dtype, [&](auto* type) {
-    const decltype(type) column[] = {call.row(type, l, 0) + k, call.row(type, l, rows[kSource]) + k};
-    const Pack<T, 2> origin{T(widen(*column[kSource])), T(widen(*column[kTarget]))};
-    // Past its end, the shorter domain reads its first row again, which adds nothing.
-    const auto value = [&](int domain, int i) {
-      return T(widen(column[domain][i < rows[domain] ? i * width : 0]));
-    };
-    each_loaded<32 / sizeof(T)>(
-        split * kBandRows + threadIdx.x / kBand, greater(rows[kSource], rows[kTarget]), splits * kBandRows,
-        [&](int i) { return Pack<T, 2>{value(kSource, i), value(kTarget, i)}; },
-        [&](int, const Pack<T, 2>& x) {
-          DSTL_UNROLL
-          for (int domain = kSource; domain <= kTarget; ++domain) {
-            const double offset = double(x[domain]) - origin[domain];
-            sums[domain] += offset;
-            sums[2 + domain] += offset * offset;
-          }
-        });
+  with_dtype<T>(layer.dtype, [&](auto* type) {
+    const Index start = first * layer.width + k, stride = step * layer.width;
+    decltype(type) at[] = {decltype(type)(layer.features[kSource]) + start,
+                           decltype(type)(layer.features[kTarget]) + start};
+    DSTL_NO_UNROLL
+    for (int i = first; i < end; i += kRun * step) {
+      T x[kRun][2];
+      DSTL_UNROLL
+      for (int r = 0; r < 2 * kRun; ++r) {
+        x[r / 2][r % 2] = i + r / 2 * step < rows[r % 2] ? T(widen(*at[r % 2])) : origin[r % 2];
+        at[r % 2] += stride;
+      }
+      DSTL_UNROLL
+      for (int r = 0; r < 2 * kRun; ++r) {
+        const double offset = double(x[r / 2][r % 2]) - origin[r % 2];
+        sums[r % 2] += offset;
+        sums[2 + r % 2] += offset * offset;
+      }
+    }
   });
   return sums;
 }
 
-// The whole block brings its parts, and the first 8 threads get the sums of the band's features.
-DSTL_DEVICE OffsetSums sum_over_rows(OffsetSums own) {
+// The whole block brings its parts, and its first threads get the sums of the band's features.
+DSTL_DEVICE OffsetSums sum_over_rows(OffsetSums own, int band) {
   constexpr int kSurveyWarps = kSurveyThreads / kWarp;
-  __shared__ double of_warp[kSurveyWarps][4][kBand];
-  __syncthreads();  // the last band's have been read
+  __shared__ double of_warp[kSurveyWarps][4][kMostBand], total[4][kMostBand];
   DSTL_UNROLL
   for (int i = 0; i < 4; ++i) {
-    own[i] += __shfl_xor_sync(~0u, own[i], kBand);
-    own[i] += __shfl_xor_sync(~0u, own[i], 2 * kBand);
-    if (lane() < kBand) of_warp[warp()][i][lane()] = own[i];
+    DSTL_UNROLL
+    for (int step = kLeastBand; step < kWarp; step *= 2)
+      if (step >= band) own[i] += __shfl_xor_sync(~0u, own[i], step);
+    if (lane() < band) of_warp[warp()][i][lane()] = own[i];
   }
   __syncthreads();
-  if (warp() != 0) return own;
-  double sum = 0;
-  DSTL_UNROLL
-  for (int w = 0; w < kSurveyWarps; ++w) sum += of_warp[w][lane() / kBand][lane() % kBand];
-  DSTL_UNROLL
-  for (int i = 0; i < 4; ++i) own[i] = __shfl_sync(~0u, sum, i * kBand + lane() % kBand);
-  return own;
+  if (warp() < 4 && lane() < band) {
+    double sum = 0;
+    DSTL_UNROLL
+    for (int w = 0; w < kSurveyWarps; ++w) sum += of_warp[w][warp()][lane()];
+    total[warp()][lane()] = sum;
+  }
+  __syncthreads();
+  if (int(threadIdx.x) >= band) return {};
+  return {total[0][lane()], total[1][lane()], total[2][lane()], total[3][lane()]};
 }
 
 // The grid's axes are the plan's blocks and its splits.
@@ -86,40 +117,44 @@ __global__ void __launch_bounds__(kSurveyThreads, 2)
     sum_tall_layer(const __grid_constant__ Call<T> call, int l, const MomentsPlan plan) {
   if (call.is_idle()) return;
   const Index width = call.batch.layer[l].width;
-  for (Index band = blockIdx.x * kBand; band < width; band += plan.blocks * kBand) {
-    const Index k = band + threadIdx.x % kBand;
+  for (Index first = blockIdx.x * plan.band; first < width; first += plan.blocks * plan.band) {
+    const Index k = first + plan.own_feature();
     const OffsetSums sums =
-        sum_over_rows(sum_offsets(call, l, lesser(k, width - 1), blockIdx.y, plan.splits));
-    if (threadIdx.x < kBand && k < width) plan.of_split[blockIdx.y * width + k] = sums;
+        sum_over_rows(sum_offsets(call, l, k, first_rows(call, l, k), plan, blockIdx.y), plan.band);
+    if (int(threadIdx.x) < plan.band && k < width) plan.of_split[blockIdx.y * width + k] = sums;
   }
 }
 
 // Writes the means of one feature, and returns its part of the moments.
 template <class T>
 DSTL_DEVICE Moments finish_feature(const Call<T>& call, const Problem& problem, int l, Index k,
-                                   const OffsetSums& offsets) {
+                                   const Pack<T, 2>& origin, const OffsetSums& offsets) {
   const Batch& batch = call.batch;
   Moments moments{};
   double mean[kMeans];
   DSTL_UNROLL
   for (int domain = kSource; domain <= kTarget; ++domain) {
-    const double shift = offsets[domain] / batch.rows[domain];
+    const double shift = offsets[domain] * batch.per_row[domain];
     moments.scatter[domain] = offsets[2 + domain] - offsets[domain] * shift;
-    mean[domain] = call.feature(l, domain * batch.rows[kSource], k) + shift;
+    mean[domain] = origin[domain] + shift;
   }
   const double gap = mean[kSource] - mean[kTarget];
-  const double pooled = mean[kSource] - gap * (double(batch.rows[kTarget]) / batch.total_rows());
+  const double pooled = mean[kSource] - gap * (batch.rows[kTarget] * batch.per_total_row);
   moments.gap = gap * gap;
   moments.mean_square = pooled * pooled;
   mean[kPooled] = problem.is_radial(l) ? pooled : 0;
   DSTL_UNROLL
-  for (int which = 0; which < kMeans; ++which)
-    call.mean(l, which, k) = {T(mean[which]), T(mean[which] - T(mean[which]))};
+  for (int which = 0; which < kMeans; ++which) {
+    call.mean(l, which, kRounded)[k] = T(mean[which]);
+    call.mean(l, which, kRest)[k] = T(mean[which] - T(mean[which]));
+  }
   return moments;
 }
 
 DSTL_DEVICE Moments warp_sum(const Moments& own) {
-  return {{warp_sum(own.scatter[kSource]), warp_sum(own.scatter[kTarget])}, warp_sum(own.gap), warp_sum(own.mean_square)};
+  return {{warp_sum(own.scatter[kSource]), warp_sum(own.scatter[kTarget])},
+          warp_sum(own.gap),
+          warp_sum(own.mean_square)};
 }
 
 // The job of one of the plan's blocks.
@@ -129,14 +164,17 @@ DSTL_DEVICE void find_moments(const Call<T>& call, const Problem& problem, int l
   const Index width = call.batch.layer[l].width;
   Moments moments{};
   DSTL_NO_UNROLL
-  for (Index band = block * kBand; band < width; band += plan.blocks * kBand) {
-    const Index k = band + threadIdx.x % kBand, clamped = lesser(k, width - 1);
-    OffsetSums sums = plan.splits == 1 ? sum_offsets(call, l, clamped, 0, 1) : OffsetSums{};
+  for (Index first = block * plan.band; first < width; first += plan.blocks * plan.band) {
+    const Index k = first + plan.own_feature();
+    const Pack<T, 2> origin = first_rows(call, l, k);
+    OffsetSums sums = plan.splits == 1 ? sum_offsets(call, l, k, origin, plan, 0) : OffsetSums{};
     DSTL_NO_UNROLL
-    for (int split = threadIdx.x / kBand; plan.splits > 1 && split < plan.splits; split += kBandRows)
-      sums += plan.of_split[split * width + clamped];
-    sums = sum_over_rows(sums);
-    if (threadIdx.x < kBand && k < width) moments.add(finish_feature(call, problem, l, k, sums));
+    for (int split = plan.own_row(); plan.splits > 1 && k < width && split < plan.splits;
+         split += plan.row_step())
+      sums += plan.of_split[split * width + k];
+    sums = sum_over_rows(sums, plan.band);
+    if (int(threadIdx.x) < plan.band && k < round_up(width, 4))
+      moments.add(finish_feature(call, problem, l, k, origin, sums));
   }
   if (warp() != 0) return;
   moments = warp_sum(moments);
@@ -146,7 +184,8 @@ DSTL_DEVICE void find_moments(const Call<T>& call, const Problem& problem, int l
 // The whole layer's, for a warp of a later launch.
 DSTL_DEVICE Moments total_moments(const MomentsPlan& plan) {
   Moments moments{};
-  each_loaded<4>(lane(), plan.blocks, kWarp, [&](int block) { return plan.of_block[block]; },
+  each_loaded<4>(
+      lane(), plan.blocks, kWarp, [&](int block) { return plan.of_block[block]; },
       [&](int, const Moments& part) { moments.add(part); });
   return warp_sum(moments);
 }

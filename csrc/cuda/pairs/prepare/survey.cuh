@@ -15,7 +15,7 @@
 namespace dstl::cuda {
 
 // So many components travel among the parameters of a kernel.
-constexpr int kComponentRun = 32;
+constexpr int kComponentRun = kWarp;
 using ComponentRun = Pack<Component, kComponentRun>;
 
 struct Survey {
@@ -31,18 +31,21 @@ struct Survey {
   Survey(const LossArgs& args, Call<T>& call, const Stream& stream, Arena& arena)
       : problem(args.problem), components(run_from(args, 0)), moments{} {
     const Batch& batch = args.batch;
-    many_components = problem.components > kComponentRun ? arena.take<Component>(MAX_COMPONENTS) : nullptr;
+    many_components =
+        problem.components > kComponentRun ? arena.take<Component>(MAX_COMPONENTS) : nullptr;
     for (int l = 0; l < batch.layers; ++l) {
       moments[l] = MomentsPlan::take(batch, l, stream, arena);
-      call.means[l] = arena.take<Mean<T>>(kMeans * batch.layer[l].width);
+      call.means[l] = arena.take<T>(kMeans * kMeanParts * round_up(batch.layer[l].width, 4));
     }
     searches = args.plan.algorithm == TILES ? problem.kernels : 0;
     pivots = arena.take<Pivots>(searches);
-    inspectors = int(lesser<Index>(ceil_div(rows_to_inspect(problem, batch), kSurveyThreads / kWarp), stream.multiprocessors));
+    inspectors = int(lesser<Index>(
+        ceil_div(rows_to_inspect(problem, batch), kSurveyThreads / kWarp), stream.multiprocessors));
     has_invalid = arena.take<int>(inspectors);
     if (batch.labels)
-      call.classes = {arena.take<T>(batch.total_rows() * batch.columns), arena.take<ClassTally>(batch.columns),
-                      arena.take<int>(batch.rows[kTarget]), arena.take<int>(batch.columns)};
+      call.classes = {arena.take<T>(batch.total_rows() * batch.columns),
+                      arena.take<ClassTally>(batch.columns), arena.take<int>(batch.rows[kTarget]),
+                      arena.take<int>(batch.columns)};
     // A sum is split only if the sums are too few to fill half of the GPU.
     tickets = 2 * stream.multiprocessors;
     call.tickets = arena.take<unsigned>(tickets);
@@ -55,11 +58,13 @@ struct Survey {
  private:
   static ComponentRun run_from(const LossArgs& args, int first) {
     ComponentRun run{};
-    std::copy_n(args.component + first, lesser(kComponentRun, args.problem.components - first), run.item);
+    std::copy_n(args.component + first, lesser(kComponentRun, args.problem.components - first),
+                run.item);
     return run;
   }
 };
-static_assert(sizeof(Call<double>) + sizeof(Survey) <= 3072, "kernel parameters are limited to 4 KB");
+static_assert(sizeof(Call<double>) + sizeof(Survey) <= 3072,
+              "kernel parameters are limited to 4 KB");
 
 template <class Run>
 __global__ void copy_components(const __grid_constant__ Run run, Component* to) {
@@ -95,12 +100,14 @@ __global__ void __launch_bounds__(kSurveyThreads, 2)
 template <class T>
 void Survey::launch(const LossArgs& args, const Call<T>& call, const Stream& stream) const {
   for (int first = 0; many_components && first < problem.components; first += kComponentRun)
-    stream.launch(copy_components<ComponentRun>, 1, kComponentRun, run_from(args, first), many_components + first);
+    stream.launch(copy_components<ComponentRun>, 1, kComponentRun, run_from(args, first),
+                  many_components + first);
   Index blocks = searches + call.batch.classes() + inspectors;
   for (int l = 0; l < call.batch.layers; ++l) {
     const MomentsPlan& plan = moments[l];
     if (plan.splits > 1)
-      stream.launch(sum_tall_layer<T>, dim3(plan.blocks, plan.splits), kSurveyThreads, call, l, plan);
+      stream.launch(sum_tall_layer<T>, dim3(plan.blocks, plan.splits), kSurveyThreads, call, l,
+                    plan);
     blocks += plan.blocks;
   }
   stream.launch(survey_batch<T>, unsigned(blocks), kSurveyThreads, call, *this);
@@ -112,13 +119,15 @@ struct Findings {
   Moments moments[MAX_LAYERS];
   double scatter[MAX_LAYERS];
   T scale[MAX_LAYERS];
+  Component components[kComponentRun];
   ClassSummary classes;
   bool has_invalid;
 
-  // The whole block calls this, and it ends with a barrier. A warp takes a layer. If the block will
-  // calibrate, its last warp takes the classes meanwhile.
+  // The whole block calls this, and needs a barrier after it. Its last warp takes the classes, if
+  // the block will calibrate, and the warps before that take a layer each.
   DSTL_DEVICE void gather(const Call<T>& call, const Survey& survey, bool will_calibrate) {
     if (will_calibrate && warp() == warps() - 1) {
+      if (lane() < survey.problem.components) components[lane()] = survey.components[lane()];
       bool any = false;
       for (int i = lane(); i < survey.inspectors; i += kWarp) any |= survey.has_invalid[i];
       const ClassSummary summary = summarise_classes(call);
@@ -126,42 +135,39 @@ struct Findings {
       if (lane() == 0) classes = summary, has_invalid = any;
     }
     DSTL_NO_UNROLL
-    for (int l = warp(); l < call.batch.layers; l += warps()) {
+    for (int l = warps() - 2 - warp(); l >= 0 && l < call.batch.layers; l += warps() - 1) {
       const Moments total = total_moments(survey.moments[l]);
       if (lane() != 0) continue;
       moments[l] = total;
       scatter[l] = total_scatter(survey.problem, call.batch, l, total);
       scale[l] = scale_for<T>(call.batch, scatter[l]);
     }
-    __syncthreads();
   }
 
   // One thread.
-  DSTL_DEVICE void find_constants(const Call<T>& call, const Survey& survey, KernelConstants<T>& constants) const {
-    const Component* const components = survey.many_components ? survey.many_components : survey.components.item;
-    calibrate(survey.problem, call.plan, components, call.batch, moments, classes.divisor, constants);
+  DSTL_DEVICE void find_constants(const Call<T>& call, const Survey& survey,
+                                  KernelConstants<T>& constants) const {
+    calibrate(survey.problem, call.plan,
+              survey.many_components ? survey.many_components : components, call.batch, moments,
+              classes.divisor, constants);
     // Raising an error would make the host wait. Every gradient is multiplied by its unit, so this
     // makes them all NaN.
     constants.gives_nan |= !classes.has_valid_labels || has_invalid;
     DSTL_NO_UNROLL
-    for (int l = 0; constants.gives_nan && l < call.batch.layers; ++l) constants.layer[l].gradient_unit = NAN;
+    for (int l = 0; constants.gives_nan && l < call.batch.layers; ++l)
+      constants.layer[l].gradient_unit = NAN;
   }
 };
 
-// The whole block copies as much of the constants as is in use. Between shared and global memory,
-// `copy` moves 16 bytes.
-template <class T, class Copy>
-DSTL_DEVICE void copy_constants(KernelConstants<T>& to, const KernelConstants<T>& from, int components, Copy copy) {
-  const int bytes = offsetof(KernelConstants<T>, component) + components * sizeof(ComponentConstants<T>);
+// The whole block copies as much of the constants as is in use, between shared and global memory.
+template <class T>
+DSTL_DEVICE void copy_constants(KernelConstants<T>& to, const KernelConstants<T>& from,
+                                int components) {
+  const int bytes =
+      offsetof(KernelConstants<T>, component) + components * sizeof(ComponentConstants<T>);
   DSTL_NO_UNROLL
   for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x)
-    copy(reinterpret_cast<Quad<int>*>(&to) + i, reinterpret_cast<const Quad<int>*>(&from) + i);
-}
-
-// Leaves the constants in global memory, for later launches. One whole block calls this.
-template <class T>
-DSTL_DEVICE void publish_constants(const Call<T>& call, const KernelConstants<T>& constants) {
-  copy_constants(*call.constants, constants, constants.components, [](auto* to, auto* from) { *to = *from; });
+    reinterpret_cast<Quad<int>*>(&to)[i] = reinterpret_cast<const Quad<int>*>(&from)[i];
 }
 
 }  // namespace dstl::cuda

@@ -1,5 +1,5 @@
-// LMMD's classes: the matrix W, and whether the labels and probabilities are valid. Layers that must
-// hold probabilities are checked here too.
+// LMMD's classes: the matrix W, and whether the labels and probabilities are valid. Layers that
+// must hold probabilities are checked here too.
 #pragma once
 
 #include "cuda/pairs/call.cuh"
@@ -13,12 +13,12 @@ DSTL_DEVICE void weigh_class(const Call<T>& call, int c) {
   const Index n = batch.rows[kSource];
   const auto entry = [&](Index i) {
     return i < n ? double(batch.labels[i] == c)
-                 : read<double>(batch.probabilities, batch.probability_dtype, (i - n) * batch.columns + c);
+                 : read<double>(batch.probabilities, batch.probability_dtype,
+                                (i - n) * batch.columns + c);
   };
   Pack<double, 2> totals{};
-  each_loaded<4>(threadIdx.x, int(batch.total_rows()), blockDim.x, entry, [&](int i, double x) {
-    (i < n ? totals[kSource] : totals[kTarget]) += x;
-  });
+  each_loaded<4>(threadIdx.x, int(batch.total_rows()), blockDim.x, entry,
+                 [&](int i, double x) { (i < n ? totals[kSource] : totals[kTarget]) += x; });
   block_sums(totals);
 
   __shared__ double factor[2];
@@ -28,9 +28,9 @@ DSTL_DEVICE void weigh_class(const Call<T>& call, int c) {
     factor[kTarget] = tally.target_factor();
   }
   __syncthreads();
-  DSTL_NO_UNROLL
-  for (Index i = threadIdx.x; i < batch.total_rows(); i += blockDim.x)
-    call.classes.weights[i * batch.columns + c] = T(entry(i) * factor[batch.domain_of(i)]);
+  each_loaded<4>(threadIdx.x, int(batch.total_rows()), blockDim.x, entry, [&](int i, double x) {
+    call.classes.weights[i * batch.columns + c] = T(x * factor[batch.domain_of(i)]);
+  });
 }
 
 struct RowOfProbabilities {
@@ -39,14 +39,16 @@ struct RowOfProbabilities {
 };
 
 // A warp inspects row i of a matrix.
-DSTL_DEVICE RowOfProbabilities inspect_probabilities(const void* matrix, DType dtype, Index i, int classes) {
+DSTL_DEVICE RowOfProbabilities inspect_probabilities(const void* matrix, DType dtype, Index i,
+                                                     int classes) {
   RowOfProbabilities found;
   with_dtype<double>(dtype, [&](auto* type) {
     using T = decltype(widen(*type));
     const auto* const row = decltype(type)(matrix) + i * classes;
     T sum = 0, least = 0, most = -1;
     int likeliest = 0;
-    each_loaded<4>(lane(), classes, kWarp, [&](int c) { return widen(row[c]); },
+    each_loaded<4>(
+        lane(), classes, kWarp, [&](int c) { return widen(row[c]); },
         [&](int c, T probability) {
           sum += probability;
           least = lesser(least, probability);
@@ -110,11 +112,13 @@ template <class T>
 DSTL_DEVICE ClassSummary summarise_classes(const Call<T>& call) {
   if (!call.batch.labels) return {1, true};
   Pack<int, 2> totals{};
-  each_loaded<4>(lane(), int(call.batch.columns), kWarp,
+  each_loaded<4>(
+      lane(), int(call.batch.columns), kWarp,
       [&](int c) { return Pack<int, 2>{call.counts(c), call.classes.tally[c].source_rows}; },
       [&](int, const Pack<int, 2>& own) { totals += own; });
   const int counted = warp_sum(totals[0]), labelled = warp_sum(totals[1]);
-  return {class_divisor(call.weighting, counted, call.batch.columns), labelled == call.batch.rows[kSource]};
+  return {class_divisor(call.weighting, counted, call.batch.columns),
+          labelled == call.batch.rows[kSource]};
 }
 
 }  // namespace dstl::cuda

@@ -38,6 +38,7 @@ inline Pack<float, 2> from_halves(unsigned bits) {
 }
 
 inline float exp2(float x) { return x < FLT_MIN_EXP - 1 ? 0 : std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 
 }  // namespace dstl::cuda::ptx
