@@ -1,44 +1,53 @@
 """The two-sample test: is the MMD between two samples larger than chance would make it?
 
-A permutation marks one sample's worth of the pooled rows with a 0/1 vector a. Its MMD² follows from
-aᵀKa, aᵀK1 and 1ᵀK1, so one pass over the pairs of rows serves all permutations.
+One pass over the pairs of rows sums K between bins of rows, for each scale of the kernel. Every
+permutation of the bins then has its MMD² from those sums alone.
 """
 
 import sys
+import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._ops import checks, inputs
+from ._ops import checks, inputs, samples
 from ._ops.autograd.losses import tell_other_ranks
 from ._ops.operands import attach_bandwidths
+from ._ops.permutations import (
+    Bins,
+    combined_p_value,
+    cut_into_bins,
+    draw_sources,
+    rounding_bounds,
+    statistics,
+)
 from ._ops.plan import find_medians
-from ._ops.problem import KEYWORD_DEFAULTS, KernelChoice, layer_kernel, setting
+from ._ops.problem import KEYWORD_DEFAULTS, KernelChoice, Setting, layer_kernel, setting
 from .backends import constants
-from .backends.interface import Operands, Plan
+from .backends.interface import Backend, Features, Operands, Plan, accumulation_dtype
 from .backends.selection import select
-from .backends.subsets import select_subsets
 from .kernels import Gaussian
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-DEFAULT_KERNEL = Gaussian("median", (0.25, 0.5, 1.0, 2.0, 4.0))
-MAX_PERMUTATIONS = 10_000_000
-# A pass takes this many permutations, or more while their vectors fit into MEMBER_BYTES.
-MIN_PERMUTATIONS_PER_PASS, MEMBER_BYTES = 1022, 1 << 25
+# The default's statistic is that of the five scales with a weight. Its p-value gives half of its
+# weight to that, and half to the narrow scales one by one, which see local changes.
+NARROW_SCALES = tuple(4.0**-power for power in range(1, 8))
+DEFAULT_KERNEL = Gaussian("median", (4.0, 2.0, 1.0, 0.5, *NARROW_SCALES), (1.0,) * 5 + (0.0,) * 6)
+MAX_PERMUTATIONS, MAX_KERNELS = 10_000_000, 32
 # A long pass is cut into steps of about this many multiplications, between which Python runs.
 STEP_PRODUCTS = 4e11
-# Results that are equal but for rounding lie well within this fraction of the null's spread.
-TIE_TOLERANCE = 1e-3
 
 
 class MMDTest(NamedTuple):
     statistic: float
-    """The unbiased MMD²."""
+    """The unbiased MMD², under the first kernel."""
     p_value: float
+    """For all kernels together."""
     null: Tensor
     """The statistic of each permutation, in float64 on the CPU."""
 
@@ -48,8 +57,9 @@ def mmd_test(
     source: Any,
     target: Any,
     *,
-    kernel: KernelChoice | None = None,
+    kernel: KernelChoice | Sequence[KernelChoice] | None = None,
     permutations: int = 999,
+    block: int | None = None,
     seed: int | None = None,
     progress: bool = False,
     group: "ProcessGroup | None" = None,
@@ -57,92 +67,132 @@ def mmd_test(
     """A permutation test of whether two samples come from one distribution.
 
     Args:
-        source: [n, ...] or [n] values, as a tensor or a NumPy array, with n ≥ 2.
+        source: [n, ...] or [n] values, as a tensor, an array, a list or a series, with n ≥ 2.
         target: [m, ...] or [m] values, with m ≥ 2.
-        kernel: one of `dstl_ops.kernels`. The default is five Gaussians around the median.
+        kernel: one of `dstl_ops.kernels`, or a list of them that get one p-value together. The
+            default combines Gaussians from 4⁻⁷ to 4 times the median.
         permutations: the least p-value is 1 / (1 + permutations).
+        block: for a series, the number of consecutive rows that move together. 1 says that the rows
+            are independent, which is otherwise assumed and checked.
         seed: fixes the permutations. Without one they follow `torch.manual_seed`.
         progress: whether to show how far a long test has come, on standard error.
         group: a process group, whose ranks' rows together form the samples.
     """
     try:
-        features: Any = inputs.layer(_as_rows("source", source), _as_rows("target", target))
+        features: Features = inputs.layer(
+            samples.as_rows("source", source), samples.as_rows("target", target)
+        )
         permutations = checks.count("permutations", permutations, MAX_PERMUTATIONS)
-        drawn = checks.seed(seed)
-        chosen = DEFAULT_KERNEL if kernel is None else kernel
-        layers = [layer_kernel(features[0].shape[1], chosen, *KEYWORD_DEFAULTS)]
-        problem, bandwidths = setting(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, layers)
+        block = None if block is None else checks.count("block", block)
+        drawn, settings = checks.seed(seed), _settings(kernel, features[0].shape[1])
     except (TypeError, ValueError):
         tell_other_ranks(group, source, target)
         raise
-    backend, operands = select(features[0].device), Operands()
+    backend = select(features[0].device)
     if group is not None:
         from ._ops.distributed import agree_on_test, gather
 
-        features, _, team = gather((problem, bandwidths), features, (), group)
-        backend, drawn = team or backend, agree_on_test(permutations, drawn, group, features)
-    inputs.check_rows(problem, features)
-    if bandwidths:
-        operands = Operands(bandwidths=attach_bandwidths(features, bandwidths)[1])
-    # The smaller sample is the one that is marked, since the other's sums come by subtraction.
-    features = sorted([x.contiguous() for x in features], key=len)
-    problem, operands = find_medians(backend, problem, features, operands)
-
-    (n, width), m = features[0].shape, len(features[1])
-    precision = constants.FLOAT64 if features[0].dtype is torch.float64 else constants.FLOAT32
-    per_pass, statistics = max(MIN_PERMUTATIONS_PER_PASS, MEMBER_BYTES // (n + m)), []
-    for first in range(0, permutations, per_pass):
-        count = min(per_pass, permutations - first)
-        members = _members(n, m, drawn, first, count).to(features[0].device)
-        steps = 1 + int((n + m) ** 2 * (width + count) / STEP_PRODUCTS)
-        sums = torch.zeros(2, members.shape[1], dtype=torch.float64, device="cpu")
-        for step in range(steps):
-            plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
-            sums += backend.sum_columns(problem, plan, features, operands, members).cpu()
-            if progress:
-                done = (first + count * (step + 1) / steps) / permutations
-                print(
-                    f"\rmmd_test: {done:.0%}", end="\n" * (done == 1), file=sys.stderr, flush=True
-                )
-        statistics.append(_statistics(sums.numpy(), n, m))
-    return _conclude(statistics[0][0], np.concatenate([x[1:] for x in statistics]))
-
-
-def _as_rows(name: str, values: Any) -> Tensor:
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        # Torch takes no negative strides or foreign byte order, and warns of a read-only array.
-        values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
-    if not isinstance(values, Tensor):
-        found = (
-            f"an array of {values.dtype}"
-            if isinstance(values, np.ndarray)
-            else type(values).__name__
+        features, _, team = gather(
+            (settings[0][0], sum([x for _, x in settings], ())), features, (), group
         )
-        raise TypeError(f"{name} must be a tensor or a NumPy array of numbers, but got {found}")
-    rows = values.detach() if values.is_floating_point() or values.is_complex() else values.double()
-    return rows[:, None] if rows.ndim == 1 else rows
-
-
-def _members(n: int, m: int, seed: int, first: int, count: int) -> Tensor:
-    """[n + m, count + 2]: a column of ones, the samples as they came, and `count` permutations."""
-    members = torch.empty(n + m, count + 2, dtype=torch.bool, device="cpu")
-    select_subsets(members, n, seed, first - 2)
-    members[:, 0], members[:n, 1], members[n:, 1] = True, True, False
-    return members
-
-
-def _statistics(sums: Any, n: int, m: int) -> Any:
-    total, (within_source, from_source) = sums[0, 0], sums[:, 1:]
-    between, within_target = from_source - within_source, total - 2 * from_source + within_source
-    return within_source / (n * (n - 1)) + within_target / (m * (m - 1)) - 2 * between / (n * m)
-
-
-def _conclude(statistic: float, null: Any) -> MMDTest:
-    if not (np.isfinite(statistic) and np.isfinite(null).all()):
+        others = zlib.crc32(repr((block, [problem for problem, _ in settings])).encode())
+        backend, drawn = (
+            team or backend,
+            agree_on_test(permutations, others, drawn, group, features),
+        )
+    inputs.check_rows(settings[0][0], features)
+    n, m = map(len, features)
+    if block is None:
+        for name, rows in zip(("source", "target"), features, strict=True):
+            samples.warn_if_neighbours_are_alike(name, rows)
+    elif min(n, m) < 2 * block:
         raise ValueError(
-            "the test has no result: the samples hold a NaN or an infinity, the bandwidth is not "
-            "above 0, or the kernel overflows"
+            f"each sample must hold two blocks of {block} rows, but they have {n} and {m}"
         )
-    tolerance = TIE_TOLERANCE * null.std() + 1e-6 * abs(statistic)
-    at_least = int((null >= statistic - tolerance).sum())
-    return MMDTest(float(statistic), (1 + at_least) / (1 + len(null)), torch.from_numpy(null))
+
+    features, generator = samples.widened_for_outliers(features), np.random.default_rng(drawn)
+    bins = cut_into_bins(n, m, block or 1, generator)
+    steps = 1 + int((n + m) ** 2 * (features[0].shape[1] + 100) / STEP_PRODUCTS)
+    show, parts = _Progress(progress, steps * len(settings) + permutations / 100_000), []
+    for each in settings:
+        by_scale = _block_sums(backend, each, features, bins, steps, show)
+        parts.append(
+            torch.tensordot(by_scale.new_tensor([each[0].kernels[0].weights]), by_scale, 1)
+        )
+    shares = torch.ones(len(parts), dtype=torch.float64, device="cpu")
+    if kernel is None:
+        parts.append(by_scale[-len(NARROW_SCALES) :])
+        shares = shares.new_tensor([len(NARROW_SCALES)] + [1] * len(NARROW_SCALES))
+    sums = torch.cat(parts)
+    if not sums.isfinite().all():
+        raise ValueError(
+            "the test has no result: the bandwidth is not above 0, or the kernel overflows"
+        )
+
+    found = []
+    for is_source in draw_sources(bins, 1 + permutations, generator):
+        if not found:
+            is_source[0] = bins.is_source
+        found.append(statistics(sums, is_source, n, m))
+        show(len(is_source) / 100_000)
+    of_labellings = torch.cat(found, 1)
+    bounds = rounding_bounds(sums, bins, n, m, accumulation_dtype(features[0].dtype))
+    p_value = combined_p_value(of_labellings, bounds, shares)
+    return MMDTest(float(of_labellings[0, 0]), p_value, of_labellings[0, 1:].clone())
+
+
+def _settings(kernel: Any, width: int) -> list[Setting]:
+    """Each kernel takes a pass of its own."""
+    kernels = (
+        kernel
+        if isinstance(kernel, (list, tuple))
+        else [DEFAULT_KERNEL if kernel is None else kernel]
+    )
+    checks.count("the number of kernels", len(kernels), MAX_KERNELS)
+    layers = [layer_kernel(width, x, *KEYWORD_DEFAULTS) for x in kernels]
+    settings = []
+    for spec, bandwidth in layers:
+        scales, weights = zip(
+            *sorted(zip(spec.scales, spec.weights, strict=True), reverse=True), strict=True
+        )
+        falling = spec._replace(scales=scales, weights=weights)
+        settings.append(
+            setting(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, [(falling, bandwidth)])
+        )
+    return settings
+
+
+def _block_sums(
+    backend: Backend, chosen: Setting, features: Features, bins: Bins, steps: int, show: "_Progress"
+) -> Tensor:
+    """[scales, bins, bins], on the CPU."""
+    (problem, bandwidths), device = chosen, features[0].device
+    operands = Operands(
+        bandwidths=attach_bandwidths(features, bandwidths)[1] if bandwidths else None
+    )
+    # The median's draw must not depend on which sample comes first.
+    problem, operands = find_medians(backend, problem, sorted(features, key=len), operands)
+    rows = torch.cat(list(features)).index_select(0, bins.order.to(device)).tensor_split(2)
+    precision = constants.FLOAT64 if rows[0].dtype is torch.float64 else constants.FLOAT32
+    sums = torch.zeros((), dtype=torch.float64, device="cpu")
+    for step in range(steps):
+        plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
+        sums = (
+            sums
+            + backend.sum_blocks(problem, plan, rows, operands, bins.starts.to(device))
+            .cpu()
+            .double()
+        )
+        show(1)
+    return sums
+
+
+class _Progress:
+    def __init__(self, is_shown: bool, total: float) -> None:
+        self.is_shown, self.total, self.done = is_shown, total, 0.0
+
+    def __call__(self, work: float) -> None:
+        self.done += work
+        if self.is_shown:
+            share = min(self.done / self.total, 1)
+            print(f"\rmmd_test: {share:.0%}", end="\n" * (share == 1), file=sys.stderr, flush=True)

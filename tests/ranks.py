@@ -255,10 +255,10 @@ def a_test_equals_one_process(seed, shares, **circumstances):
     case = make("mk_mmd", *SHARED_ROWS, seed=3)
     case.features[1] = (case.features[1] - 0.3) / 1.2  # so that the p-value is not the least one
     torch.manual_seed(0)
-    with watching("sum_columns") as wholes:
+    with watching("sum_blocks") as wholes:
         expected = dstl_ops.mmd_test(*case.features, permutations=99, seed=seed)
     torch.manual_seed(dist.get_rank())
-    with watching("sum_columns", **circumstances) as parts:
+    with watching("sum_blocks", **circumstances) as parts:
         samples = shard(case, SHARED_SPLIT)[0]
         found = dstl_ops.mmd_test(*samples, permutations=99, seed=seed, group=dist.group.WORLD)
     assert found.p_value == expected.p_value > 0.01

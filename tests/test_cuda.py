@@ -12,8 +12,9 @@ from test_two_sample import assert_matches_the_oracle
 
 import dstl_ops
 from dstl_ops._ops import plan
-from dstl_ops.backends.constants import BY_DOMAIN, DISTINCT_PAIRS, FLOAT32, GAUSSIAN, TILES
+from dstl_ops.backends.constants import BY_DOMAIN, DISTINCT_PAIRS, FLOAT32, TILES
 from dstl_ops.backends.interface import Kernel, Operands, Plan, Problem
+from dstl_ops.two_sample import DEFAULT_KERNEL
 
 H100 = 132  # multiprocessors
 
@@ -70,13 +71,13 @@ def test_grids_stay_within_their_limits(dry, variant, shape):
     assert dry.queue.launches > 0
 
 
-def test_a_test_of_100_000_rows_takes_under_500_mb(choose):
-    features, members = torch.empty(2, 50_000, 80), torch.empty(100_000, 1001, dtype=torch.bool)
-    problem = Problem(BY_DOMAIN, DISTINCT_PAIRS, (Kernel(GAUSSIAN, (1.0,), (1.0,), 1.0),), 1.0, 0.0)
+def test_a_test_of_100_000_rows_takes_under_200_mb(choose):
+    features, starts = torch.empty(2, 50_000, 80), torch.arange(0, 100_001, 800)
+    problem = Problem(BY_DOMAIN, DISTINCT_PAIRS, (DEFAULT_KERNEL.describe(80),), 1.0, 0.0)
     for tensor_cores in (True, False):
         dry = choose(DryCudaBackend(H100, tensor_cores))
-        dry.sum_columns(problem, Plan(TILES, FLOAT32), list(features), Operands(), members)
-        assert 0 < dry.workspace_bytes < 500e6 - features.nbytes - members.nbytes
+        dry.sum_blocks(problem, Plan(TILES, FLOAT32), list(features), Operands(), starts)
+        assert 0 < dry.workspace_bytes < 200e6 - features.nbytes
 
 
 @pytest.mark.parametrize(
@@ -237,10 +238,9 @@ def test_the_fma_product_serves_a_gpu_without_tensor_cores(choose, variant):
     assert backend.queue.matrix_products == 0
 
 
-@pytest.mark.parametrize("tensor_cores", [True, False])
-def test_a_test_with_several_strips_of_permutations(choose, tensor_cores):
-    choose(EmulatedCudaBackend(tensor_cores=tensor_cores))
-    assert_matches_the_oracle(*make("mk_mmd", 70, 91).features, "cpu", permutations=150)
+def test_block_sums_without_tensor_cores(choose):
+    choose(EmulatedCudaBackend(tensor_cores=False))
+    assert_matches_the_oracle(*make("mk_mmd", 70, 91).features, "cpu")
 
 
 def test_ranks_share_the_panels_of_wide_rows(choose, monkeypatch):

@@ -94,7 +94,7 @@ def test_no_kernel_has_a_float_atomic(architecture):
 @pytest.mark.parametrize("name", ["pair_forward", "pair_gradient"])
 def test_a_large_tile_spends_its_instructions_on_products(architecture, name):
     """A run of a warp's product: 48 matrix instructions, 64 additions and 12 loads."""
-    for kernel in kernels(architecture, name, f"{SPLIT}ELi128E"):
+    for kernel in kernels(architecture, name, f"{SPLIT}.*Li128E"):
         runs = [x for x in kernel.loops() if x.count("HMMA") == 48 and not x.count("LDGSTS")]
         assert min(len(x.instructions) - x.count("NOP") for x in runs) <= 48 + 64 + 12 + 40
 
@@ -110,7 +110,6 @@ def test_rows_are_moved_16_bytes_at_a_time(architecture, name):
     [
         "pair_forward",
         "pair_gradient",
-        "multiply_columns",
         "sum_covariances",
         "covariance_gradient",
     ],
@@ -130,7 +129,7 @@ def test_the_fma_kernels_use_no_tensor_cores(architecture):
 
 
 def test_a_gaussian_takes_one_exponential_and_three_more_instructions(architecture):
-    for kernel in kernels(architecture, "pair_forward", f"({SPLIT}|{HALF}|{FMA})"):
+    for kernel in kernels(architecture, "pair_forward", f"({SPLIT}|{HALF}|{FMA}).*LossReduction"):
         loops = [x for x in kernel.loops() if x.count("MUFU") == x.count("MUFU.EX2") == 8]
         loop = min(loops, key=lambda x: len(x.instructions))
         assert len(loop.instructions) <= 8 * 4 + 8

@@ -206,3 +206,8 @@ def test_kid_over_subsets(names, standard):
         return [float(x) for x in kid(names["s"].detach(), names["t"].detach(), 5, 8)]
 
     assert run(names["kid"]) == pytest.approx(run(standard), rel=1e-6)
+
+
+def test_kid_refuses_subsets_that_are_larger_than_a_sample(names):
+    with pytest.raises(ValueError, match="subset_size exceeds"):
+        names["kid"](names["s"], names["t"])

@@ -13,7 +13,6 @@ from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
 from test_two_sample import assert_matches_the_oracle
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dstl_ops import mmd_test, two_sample
 from dstl_ops.backends import first_use
 from dstl_ops.backends.native.cuda import first_use_cases
 from dstl_ops.backends.reference import REFERENCE
@@ -100,14 +99,11 @@ def test_the_slopes_of_equal_rows_do_not_crowd_out_tiny_ones(coarse):
 
 
 @interpreted
-@pytest.mark.parametrize("on_tensor_cores", [True, False])
-def test_permutations_in_several_launches(like_a_gpu, monkeypatch, on_tensor_cores):
-    like_a_gpu.tensor_cores.verdict = on_tensor_cores
-    for dtype, sizes in blocks.BLOCKS.items():
-        monkeypatch.setitem(blocks.BLOCKS, dtype, sizes._replace(panel_rows=64, panel_columns=128))
-    kernel = Laplace(9.0, range(1, 12))  # whose scales take two launches
-    features = make("mk_mmd", 30, 41).features
-    assert_matches_the_oracle(*features, CPU, permutations=150, kernel=kernel)
+def test_block_sums_in_several_panels(like_a_gpu, monkeypatch):
+    monkeypatch.setattr(package.blocks, "PANEL_ROWS", 64)
+    assert_matches_the_oracle(
+        *make("mk_mmd", 70, 81).features, CPU, kernel=Laplace(9.0, (1, 3)), block=30
+    )
 
 
 @interpreted
@@ -212,9 +208,7 @@ def work(choose, monkeypatch):
 
     backend = choose(package.TritonBackend(CPU))
     backend.tensor_cores.verdict = True
-    backend.discrepancy, backend.sum_columns = map(
-        counted, (backend.discrepancy, backend.sum_columns)
-    )
+    backend.discrepancy = counted(backend.discrepancy)
     monkeypatch.setattr(type(package._probe), "run", work.count_launch)
     return work
 
@@ -248,22 +242,12 @@ def test_100_000_rows_of_80_features_take_under_300_mb(work, op):
     assert 0 < work.bytes < 300e6 - gradient.nbytes
 
 
-@interpreted
-def test_their_999_permutations_take_under_500_mb(work, monkeypatch):
-    members = torch.empty(100_000, 1001, dtype=torch.bool)
-    monkeypatch.setattr(two_sample, "_members", lambda *arguments: members)
-    features = make("mk_mmd", 50_000, 50_000, 80).features
-    mmd_test(*features, kernel=Gaussian())
-    assert 0 < work.bytes < 500e6 - members.nbytes - sum(x.nbytes for x in features)
-
-
 # Registers, stack bytes and instructions, a little above the most that Triton 3.6 or 3.8 needs.
 # A kernel that takes all 255 registers spills the rest to its stack.
 BUDGETS = {
     "sum_pairs_fused": (255, 480, 6900),
     "pair_forward": (255, 128, 4900),
     "pair_gradient": (255, 352, 6600),
-    "sum_panel_columns": (255, 64, 2800),
     "sum_covariances": (255, 320, 4400),
     "covariance_gradient": (192, 0, 1600),
 }
@@ -306,7 +290,7 @@ def test_every_kernel_compiles_for_sm_90(tmp_path):
 
 
 def test_the_products_compile_for_sm_80(tmp_path):
-    calls = "mk_mmd-80", "half-128", "mk_mmd-512", "covariances", "test", "cor_mmd-retry"
+    calls = "mk_mmd-80", "half-128", "mk_mmd-512", "covariances", "cor_mmd-retry"
     kernels = compile_for(80, tmp_path, "--calls", *calls, "--kernels", *BUDGETS)
     assert {kernel["name"] for kernel in kernels} == set(BUDGETS)
     for kernel in kernels:

@@ -1,38 +1,61 @@
 """`mmd_test`: its sums on every back end, and its statistics."""
 
+import warnings
+from itertools import pairwise
+
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 import torch
-from cases import make
-from conftest import find_backend
+from cases import clustered, make
+from conftest import BACKENDS, find_backend
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
 from test_kernels import KERNELS
 
 import dstl_ops
 from dstl_ops import mmd_test, two_sample
+from dstl_ops._ops.permutations import cut_into_bins, draw_sources
 from dstl_ops.backends.interface import Plan
-from dstl_ops.backends.subsets import reference_subsets, select_subsets
-from dstl_ops.kernels import Energy, Gaussian
+from dstl_ops.kernels import Energy, Gaussian, Laplace
+
+FIVE = Gaussian("median", (0.25, 0.5, 1, 2, 4))
+
+# The interpreter takes seconds for the default's eleven scales, and has no code of its own for them.
+compiled = pytest.mark.parametrize("backend_name", [x for x in BACKENDS if x != "interpreted"])
 
 
-def assert_matches_the_oracle(source, target, device, permutations=19, **keywords):
-    """The source must be the smaller sample."""
-    found = mmd_test(
-        source.to(device), target.to(device), permutations=permutations, seed=5, **keywords
-    )
-    z, n = torch.cat([source, target]).double(), len(source)
-    matrix = oracle.gram(z, keywords.get("kernel", Gaussian("median", (0.25, 0.5, 1, 2, 4))))
-    marks = torch.from_numpy(reference_subsets(len(z), permutations, n, 5, 0))
-    orders = [torch.arange(len(z)), *(~marks).T.byte().argsort(dim=1, stable=True)]
-    true = torch.stack([oracle.estimate(matrix[i][:, i], n, "unbiased") for i in orders])
+def labellings(n, m, permutations, seed, block=1):
+    """The orders of the rows that a test with this seed tries, the real one first."""
+    generator = np.random.default_rng(seed)
+    bins = cut_into_bins(n, m, block, generator)
+    drawn = torch.cat(list(draw_sources(bins, 1 + permutations, generator)))[1:]
+    marks = drawn.repeat_interleave(bins.starts.diff(), 1)
+    return [torch.arange(n + m), *(torch.cat([bins.order[x], bins.order[~x]]) for x in marks)]
+
+
+def true_statistics(source, target, kernel, orders):
+    matrix = oracle.gram(torch.cat([source, target]).double(), kernel)
+    return torch.stack([oracle.estimate(matrix[i][:, i], len(source), "unbiased") for i in orders])
+
+
+def assert_matches_the_oracle(source, target, device, permutations=19, kernel=FIVE, block=1):
+    keywords = {"permutations": permutations, "kernel": kernel, "block": block, "seed": 5}
+    found = mmd_test(source.to(device), target.to(device), **keywords)
+    orders = labellings(len(source), len(target), permutations, 5, block)
+    true = true_statistics(source, target, kernel, orders)
     spread = true[1:].std().item()
     precision = 1e-10 if source.dtype == torch.float64 else 1e-4
     assert found.statistic == pytest.approx(true[0].item(), rel=precision, abs=precision * spread)
     assert (found.null - true[1:]).abs().max() <= precision * spread
-    assert found.p_value == (1 + (true[1:] >= true[0]).sum().item()) / (1 + permutations)
+    assert found.p_value == (1 + (true[1:] >= true[0] - 1e-12 * spread).sum().item()) / (
+        1 + permutations
+    )
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 1), (61, 90, 21), (20, 33, 300)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 1), (61, 90, 21), (33, 20, 300), (9, 300, 14)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_sizes_and_dtypes(device, dtype, shape):
     source, target = make("mk_mmd", *shape, dtype=dtype).features
@@ -44,11 +67,62 @@ def test_kernels(device, kernel):
     assert_matches_the_oracle(*make("mk_mmd", 30, 41).features, device, kernel=kernel)
 
 
-def test_several_panels_steps_and_passes(device, monkeypatch):
-    monkeypatch.setattr(two_sample, "STEP_PRODUCTS", 3e7)
-    monkeypatch.setattr(two_sample, "MIN_PERMUTATIONS_PER_PASS", 70)
-    monkeypatch.setattr(two_sample, "MEMBER_BYTES", 0)
-    assert_matches_the_oracle(*make("mk_mmd", 437, 583, 3).features, device, permutations=75)
+def test_several_panels_and_steps(device, monkeypatch):
+    monkeypatch.setattr(two_sample, "STEP_PRODUCTS", 4e7)
+    assert_matches_the_oracle(*make("mk_mmd", 437, 583, 3).features, device, block=50)
+
+
+def test_collapsed_classes_under_a_narrow_kernel(device):
+    case = clustered(make("lmmd", 150, 131, 20, classes=40), 0.01)
+    assert_matches_the_oracle(*case.features, device, kernel=Gaussian(0.01, (1, 3)))
+
+
+@pytest.mark.parametrize("width", [2, 40])
+@pytest.mark.parametrize(
+    "kernel", [None, [Energy(), Laplace(), Gaussian(3.0, (1, 2))]], ids=["default", "list"]
+)
+@compiled
+def test_several_kernels_get_the_soft_maximum_of_their_scores(device, kernel, width):
+    source, target = make("mk_mmd", 70, 81, width).features
+    target = (target - 0.27) / 1.17  # so that the p-value is not the least one
+    kernels = kernel or [FIVE, *(Gaussian("median", (4.0**-i,)) for i in range(1, 8))]
+    weights = torch.tensor([1.0] * 3 if kernel else [7.0] + [1.0] * 7)
+    orders = labellings(70, 81, 99, 0)
+    true = torch.stack([true_statistics(source, target, x, orders) for x in kernels])
+    scores = ((true - true.mean(1, True)) / true.std(1, False, True)).nan_to_num()
+    if width == 40:  # where float32 holds nothing of the narrowest scales
+        source, target = source.double(), target.double()
+    scores = weights.double() @ (2 * scores).exp()
+
+    found = mmd_test(source.to(device), target.to(device), kernel=kernel, permutations=99, seed=0)
+    assert found.p_value == pytest.approx((scores >= scores[0]).double().mean().item(), abs=0.011)
+    assert 0.01 < found.p_value < 1
+    torch.testing.assert_close(found.null, true[0, 1:], rtol=0, atol=1e-4 * true[0].std().item())
+
+
+@pytest.mark.parametrize("kernel", [None, Energy()], ids=["default", "energy"])
+@pytest.mark.parametrize("outlier", [1e8, 1e22, 9.96921e36])
+@compiled
+def test_an_outlier_in_float32_gets_the_float64_answer(device, kernel, outlier):
+    source, target = torch.randn(2, 40, 14, generator=torch.Generator().manual_seed(0)).to(device)
+    source[17, 3] = outlier
+    found, true = (
+        mmd_test(source.to(x), target.to(x), kernel=kernel, seed=0)
+        for x in (torch.float32, torch.float64)
+    )
+    assert found[:2] == true[:2]
+    assert found.p_value > 0.05
+    if kernel is None:
+        assert mmd_test(source, target + 1, seed=0).p_value == 0.001
+
+
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("kernel", [None, Energy(), FIVE], ids=["default", "energy", "five"])
+@compiled
+def test_one_flag_among_zeros_proves_nothing(device, kernel, width):
+    source, target = torch.zeros(2, 100, width, device=device)
+    target[37] = 1
+    assert [mmd_test(source, target, kernel=kernel, seed=i).p_value for i in range(2)] == [1, 1]
 
 
 def test_a_narrow_kernel_keeps_its_power(device):
@@ -79,35 +153,111 @@ def test_the_ranks_parts_of_a_loss_add_up(device, backend_name, monkeypatch):
     assert parts[0][0] != expected[0] or device.type == "cuda"  # where one panel holds all these
 
 
-def test_subsets_follow_their_specification_and_are_uniform():
-    members = torch.empty(7, 7000, dtype=torch.bool)
-    select_subsets(members, 3, 2**63 - 1, -2)
-    assert np.array_equal(members.numpy(), reference_subsets(7, 7000, 3, 2**63 - 1, -2))
-    subsets, counts = members.unique(dim=1, return_counts=True)
-    assert subsets.sum(0).tolist() == [3] * 35
+@given(n=st.integers(2, 900), m=st.integers(2, 9000), block=st.sampled_from([1, 1, 2, 7]))
+def test_bins_hold_every_row_once_and_never_mix_the_samples(n, m, block):
+    n, m = n * block + block // 2, max(m, 2 * block)
+    bins = cut_into_bins(n, m, block, np.random.default_rng(n))
+    rows = [bins.order[a:b] for a, b in pairwise(bins.starts)]
+    assert bins.order.sort().values.tolist() == list(range(n + m))
+    assert all(
+        len(x) and ((x < n) == is_source).all()
+        for x, is_source in zip(rows, bins.is_source, strict=True)
+    )
+    assert len({len(x) for x in rows[: bins.moving]}) == 1
+    assert 4 <= bins.moving <= 128 and len(rows) <= bins.moving + 2
+    assert block == 1 or all((x.diff() == 1).all() for x in rows)
+
+
+def test_permutations_are_uniform():
+    generator = np.random.default_rng(0)
+    drawn = torch.cat(list(draw_sources(cut_into_bins(3, 4, 1, generator), 7000, generator)))
+    subsets, counts = drawn.unique(dim=0, return_counts=True)
+    assert subsets.sum(1).tolist() == [3] * 35
     assert ((counts - 200) ** 2 / 200).sum() < 65  # χ² with 34 degrees of freedom, at 0.1%
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda rng: (rng.normal(size=(30, 4)), rng.normal(size=(30, 4))),
-        lambda rng: (rng.exponential(size=70), rng.exponential(size=6)),
-        lambda rng: (rng.poisson(2, 25).astype("f4"), rng.poisson(2, 40).astype("f4")),
-    ],
-    ids=["normal", "unequal", "ties"],
-)
-def test_false_alarms_come_at_the_stated_level(draw):
-    rng = np.random.default_rng(0)
-    p = np.array([mmd_test(*draw(rng), permutations=99, seed=i).p_value for i in range(600)])
+# Each draws so many rows. The continuous ones have no ties, so they must reach the level too.
+CONTINUOUS = {
+    "normal": lambda rng, rows: rng.normal(size=(rows, 14)).astype("f4"),
+    "heavy tails": lambda rng, rows: (rng.standard_cauchy(rows) ** 3).astype("f4"),
+}
+DISCRETE = {
+    "counts": lambda rng, rows: rng.poisson(2, rows).astype("f4"),
+    "rare flags": lambda rng, rows: (rng.random((rows, 14)) < 0.001).astype("f4"),
+    "booleans": lambda rng, rows: rng.random(rows) < 0.01,
+}
+
+
+@pytest.mark.parametrize("sizes", [(3, 4), (100, 100), (400, 6)], ids=str)
+@pytest.mark.parametrize("name", CONTINUOUS | DISCRETE)
+def test_false_alarms_come_at_the_stated_level(name, sizes):
+    rng, draw, trials = np.random.default_rng(0), (CONTINUOUS | DISCRETE)[name], 300
+    samples = ([draw(rng, rows) for rows in sizes] for _ in range(trials))
+    p = np.array(
+        [mmd_test(*x, permutations=39, block=1, seed=i).p_value for i, x in enumerate(samples)]
+    )
     for level in (0.05, 0.5):
-        assert abs((p <= level).mean() - level) < 3 * (level * (1 - level) / 600) ** 0.5
+        excess = ((p <= level).mean() - level) / (level * (1 - level) / trials) ** 0.5
+        assert excess < 3
+        assert excess > -3 or name in DISCRETE or sizes == (3, 4)
+
+
+def series(rng, rows, correlation):
+    return lfilter([1], [1, -correlation], rng.normal(size=(rows + 50, 2)), axis=0)[50:]
+
+
+def test_blocks_keep_the_level_on_a_series():
+    rng = np.random.default_rng(0)
+    pairs = [(series(rng, 600, 0.5), series(rng, 500, 0.5)) for _ in range(100)]
+    for block, alarms in (1, range(30, 101)), (30, range(12)):
+        p = [mmd_test(*x, block=block, permutations=39, seed=0).p_value for x in pairs]
+        assert sum(x <= 0.05 for x in p) in alarms
+
+
+def test_neighbours_that_are_alike_get_a_warning_and_others_none():
+    rng = np.random.default_rng(0)
+    with pytest.warns(
+        RuntimeWarning, match="rows of target are more alike.*sorted.*series"
+    ) as seen:
+        mmd_test(rng.normal(size=(100, 2)), series(rng, 100, 0.5))
+    assert [x.filename for x in seen] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for draw in (CONTINUOUS | DISCRETE).values():
+            for _ in range(10):
+                mmd_test(draw(rng, 200), draw(rng, 50), permutations=1)
+        mmd_test(np.full(300, 0.1), np.full(200, 0.1))
+
+
+def test_sorted_rows_lose_no_power():
+    rng = np.random.default_rng(0)
+    pairs = [(rng.normal(size=300), rng.normal(0.25, size=300)) for _ in range(60)]
+    mixed, in_order = (
+        sum(
+            mmd_test(*map(arrange, x), block=1, permutations=99, seed=i).p_value <= 0.05
+            for i, x in enumerate(pairs)
+        )
+        for arrange in (np.asarray, np.sort)
+    )
+    assert 30 < mixed <= in_order + 5
+
+
+def test_the_default_sees_a_local_change_that_its_statistic_misses():
+    rng = np.random.default_rng(0)
+    source, target = rng.normal(size=(2, 250, 2))
+    target = np.round(2 * target) / 2
+    assert (
+        mmd_test(source, target, seed=0).p_value
+        <= 0.01
+        < 0.1
+        < mmd_test(source, target, kernel=FIVE, seed=0).p_value
+    )
 
 
 def test_ties_count():
     """With two values, permutations that give both samples as many ones are all equally large."""
     source, target = torch.tensor([0.1] * 20 + [0.7] * 20), torch.tensor([0.1] * 20 + [0.7] * 20)
-    assert mmd_test(source, target, seed=0).p_value == 1
+    assert mmd_test(source, target, block=1, seed=0).p_value == 1
     assert mmd_test(torch.ones(9), torch.ones(5)).p_value == 1
 
 
@@ -138,6 +288,7 @@ def test_the_statistic_is_the_unbiased_mmd_whichever_sample_is_larger():
 
 def test_seeds_arrays_and_progress(capsys):
     source, target = np.arange(30)[::-1], np.arange(20, dtype=">f8") + 3
+    warnings.simplefilter("ignore")  # since they are sorted
     first = mmd_test(source, target, seed=1)
     assert capsys.readouterr().err == ""
     again = mmd_test(
@@ -145,6 +296,9 @@ def test_seeds_arrays_and_progress(capsys):
     )
     assert capsys.readouterr().err.endswith("100%\n")
     assert torch.equal(first.null, again.null)
+    unmasked = np.ma.masked_array(target, False)
+    for pair in (list(source), pd.Series(target.astype(float))), (tuple(source), unmasked):
+        assert torch.equal(first.null, mmd_test(*pair, seed=1).null)
     assert not torch.equal(first.null, mmd_test(source, target, seed=2).null)
     nulls = [(torch.manual_seed(seed), mmd_test(source, target).null)[1] for seed in (0, 0, 1)]
     assert torch.equal(nulls[0], nulls[1]) and not torch.equal(nulls[0], nulls[2])
@@ -153,11 +307,21 @@ def test_seeds_arrays_and_progress(capsys):
 @pytest.mark.parametrize(
     "source, keywords, error, message",
     [
-        ([1.0, 2.0], {}, TypeError, "source must be a tensor or a NumPy array.*got list"),
-        (np.array(["a", "b"]), {}, TypeError, "but got an array of <U1"),
+        ({1.0, 2.0}, {}, TypeError, "source must be a tensor, an array or a list.*got set"),
+        (np.array(["a", "b"]), {}, TypeError, "but got values of <U1"),
         (np.ones(1), {}, ValueError, "at least 2 rows.*got 1 and 5"),
         (np.ones((4, 2)), {}, ValueError, "same number of features.*got 2 and 1"),
-        (np.array([1, np.nan]), {}, ValueError, "hold a NaN or an infinity"),
+        ([[1, 2], [3, 4], [np.inf, 5]], {}, ValueError, "source has a NaN.*row 2, column 0"),
+        (
+            np.ma.masked_equal([[1, -9], [3, 4]], -9),
+            {},
+            ValueError,
+            "masked value in row 0, column 1",
+        ),
+        (np.ones(4), {"block": 3}, ValueError, "two blocks of 3 rows, but they have 4 and 5"),
+        (np.ones(4), {"block": 0}, ValueError, "block must be at least 1"),
+        (np.ones(4), {"kernel": []}, ValueError, "number of kernels must be from 1"),
+        (np.ones(4), {"kernel": Gaussian(torch.tensor(-1.0))}, ValueError, "not above 0"),
         (np.ones(4), {"permutations": 0}, ValueError, "permutations must be from 1 to"),
         (np.ones(4), {"seed": 0.5}, TypeError, "seed must be an integer or None"),
     ],

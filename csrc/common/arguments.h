@@ -10,6 +10,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/convlstm.h"
@@ -78,7 +79,9 @@ inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
   if (problem.kernels == MAX_LAYERS || count < 1 || first + count > MAX_COMPONENTS)
     throw std::length_error("too many layers, or too few or too many bandwidths");
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  const auto [least, most] = std::minmax_element(scales.begin(), scales.end());
+  double least = HUGE_VAL, most = 0;
+  for (int u = 0; u < count; ++u)
+    if (weights.at(u) > 0) least = lesser(least, scales[u]), most = greater(most, scales[u]);
   problem.kernel[problem.kernels++] = {family,
                                        traits_of(family),
                                        bandwidth,
@@ -89,8 +92,8 @@ inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
                                        first,
                                        count,
                                        total,
-                                       *least,
-                                       *most};
+                                       least,
+                                       most};
   for (int u = 0; u < count; ++u)
     args.component[problem.components++] = {1 / scales[u], weights.at(u) / total};
   std::sort(args.component + first, args.component + first + count,
@@ -107,6 +110,12 @@ inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple&
   args.problem = {weighting, pairs, mmd_weight, coral_weight, 0, 0, {}};
   for (const KernelTuple& kernel : kernels) add_kernel(kernel, args);
   return args;
+}
+
+// The sums take the place of the loss.
+inline Bins to_bins(LossArgs& args, Address starts, int count) {
+  return {static_cast<const std::int64_t*>(pointer(starts)), count,
+          static_cast<double*>(std::exchange(args.batch.loss, nullptr))};
 }
 
 template <class Tensors, class Addresses>

@@ -171,11 +171,19 @@ DSTL_SHARED void choose_shift(const Problem& problem, KernelConstants<T>& consta
 
 }  // namespace detail
 
-// A value near the mean of K, for the permutation test to take from it. Its statistics are small
-// differences of large sums, which keep their digits if the terms are centred.
+// A value near the mean of one scale's f, for the block sums to take from it. The test's statistics
+// are small differences of large sums, which keep their digits if the terms are centred.
 template <class T>
-DSTL_SHARED T typical_kernel(const KernelConstants<T>& constants) {
-  return detail::kernel_at(constants, 0, constants.layer[0].mean_distance);
+DSTL_SHARED T typical_term(const KernelConstants<T>& constants, int u) {
+  const LayerConstants<T>& layer = constants.layer[0];
+  T value = 0;
+  with_family(layer.family, [&](auto family) {
+    value = family
+                .template at<ScalarMath<T>>(layer.mean_distance, constants.component[u].rate,
+                                            layer.shape)
+                .value;
+  });
+  return magnitude(value) < T(FLT_MIN) ? 0 : value;
 }
 
 // `divisor` is the number that LMMD's sum over classes is divided by, and otherwise 1.

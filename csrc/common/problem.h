@@ -39,7 +39,7 @@ struct Kernel {
   bool expects_probabilities;
   int first, count;                // its span of the problem's components, widest first
   double total_weight;             // by which their weights were divided
-  double least_scale, most_scale;  // of the bandwidth, among them
+  double least_scale, most_scale;  // of the bandwidth, among those with a weight
 };
 
 // mmd_weight · MMD + coral_weight · CORAL. Without kernels there is no MMD term.
@@ -95,6 +95,20 @@ struct Batch {
   DSTL_SHARED Domain domain_of(Index row) const { return row < rows[kSource] ? kSource : kTarget; }
   DSTL_SHARED Index within_domain(Index row) const {
     return row < rows[kSource] ? row : row - rows[kSource];
+  }
+};
+
+// The bins of Backend.sum_blocks, which are runs of rows. None is empty.
+struct Bins {
+  const std::int64_t* starts;  // and then the end of the last
+  int count;
+  double* sums;  // [scale][bin][bin], zeroed
+
+  DSTL_SHARED int of_row(Index row) const {
+    int low = 0;
+    for (int high = count; high - low > 1;)
+      (starts[(low + high) / 2] <= row ? low : high) = (low + high) / 2;
+    return low;
   }
 };
 

@@ -1,15 +1,14 @@
 // The passes over pairs of rows. Each finds the moments of the features, the constants that follow
-// from them, and then one reduction: the loss, the permutation test's sums, or the median.
+// from them, and then one reduction: the loss, the block sums, or the median.
 #include "cpu/bandwidth/median.h"
 #include "cpu/bandwidth/radial.h"
 #include "cpu/covariance/narrow.h"
 #include "cpu/covariance/tiled.h"
 #include "cpu/entry_points.h"
+#include "cpu/pairs/blocks.h"
 #include "cpu/pairs/panels.h"
 #include "cpu/pairs/prepare/moments.h"
 #include "cpu/pairs/ring.h"
-#include "cpu/permutations/columns.h"
-#include "cpu/permutations/subsets.h"
 
 namespace dstl::DSTL_ISA {
 namespace {
@@ -114,12 +113,13 @@ bool discrepancy(const LossArgs& args, ThreadTeam team) {
   return args.batch.is_float64() ? find_loss<double>(args, team) : find_loss<float>(args, team);
 }
 
-void sum_columns(const LossArgs& args, const ColumnArgs& columns, ThreadTeam team) {
+void sum_blocks(const LossArgs& args, const Bins& bins, ThreadTeam team) {
+  const int scales = args.problem.components;
   const auto reduce = [&](const auto& pass, Scratch& scratch) {
-    ColumnSums(pass, columns, scratch).run();
+    BlockSums(pass, bins, scratch).run();
   };
-  if (!reduce_tiles(args, columns.columns / 4.0, team, reduce))
-    std::fill_n(columns.sums, 2 * columns.columns, NAN);
+  if (!reduce_tiles(args, 4 * scales, team, reduce))
+    std::fill_n(bins.sums, scales * bins.count * bins.count, NAN);
 }
 
 double median(const LossArgs& args, Index block_rows, ThreadTeam team) {
@@ -130,7 +130,5 @@ double median(const LossArgs& args, Index block_rows, ThreadTeam team) {
   });
   return result;
 }
-
-void select_subsets(const SubsetArgs& args, ThreadTeam team) { fill_subsets(args, team); }
 
 }  // namespace dstl::DSTL_ISA

@@ -57,23 +57,15 @@ void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool h
                                  const BatchTuple& batch, int threads) {
     return call(entry.discrepancy, threads, to_loss_args(problem, plan, batch));
   });
-  kernels.def("sum_columns",
-              [=](const ProblemTuple& problem, const PlanTuple& plan, const BatchTuple& batch,
-                  Address members, Index columns, int threads) {
-                const LossArgs args = to_loss_args(problem, plan, batch);
-                call(entry.sum_columns, threads, args,
-                     ColumnArgs{static_cast<std::uint8_t*>(pointer(members)), columns,
-                                static_cast<double*>(args.batch.loss)});
-              });
+  kernels.def("sum_blocks", [=](const ProblemTuple& problem, const PlanTuple& plan,
+                                const BatchTuple& batch, Address starts, int count, int threads) {
+    LossArgs args = to_loss_args(problem, plan, batch);
+    const Bins bins = to_bins(args, starts, count);
+    call(entry.sum_blocks, threads, args, bins);
+  });
   kernels.def("median", [=](const ProblemTuple& problem, const PlanTuple& plan,
                             const BatchTuple& batch, Index block_rows, int threads) {
     return call(entry.median, threads, to_loss_args(problem, plan, batch), block_rows);
-  });
-  kernels.def("select_subsets", [=](Address members, Index rows, Index columns, Index size,
-                                    std::uint64_t seed, Index first, int threads) {
-    call(
-        entry.select_subsets, threads,
-        SubsetArgs{static_cast<std::uint8_t*>(pointer(members)), rows, columns, size, seed, first});
   });
   kernels.def("step", [=](const StepTuple& tuple, int threads) {
     call(entry.step, threads, to_step_args(tuple));

@@ -1,9 +1,9 @@
 // From a plan to the algorithm that it names, in the format that its precision and the GPU allow.
 #include "cuda/covariance/tiled.cuh"
+#include "cuda/pairs/blocks.cuh"
 #include "cuda/pairs/differences/small.cuh"
 #include "cuda/pairs/pass.cuh"
 #include "cuda/pairs/tile_sum.cuh"
-#include "cuda/permutations/columns.cuh"
 
 namespace dstl::cuda {
 namespace {
@@ -62,13 +62,16 @@ void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_core
   });
 }
 
-void sum_columns(const Device& device, const LossArgs& args, const ColumnArgs& columns,
-                 bool on_tensor_cores, const Allocate& allocate, std::uintptr_t handle) {
+void sum_blocks(const Device& device, LossArgs args, const Bins& bins, bool on_tensor_cores,
+                const Allocate& allocate, std::uintptr_t handle) {
   const Stream stream(device, handle);
+  // Each scale is summed by itself, however narrow. So near pairs need their distances right, as
+  // they do under a kernel that is not smooth.
+  args.problem.kernel[0].traits.is_smooth = false;
   with_full_format(args.plan, on_tensor_cores, [&](auto format) {
     using F = decltype(format);
-    run_pass<ColumnSum<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream,
-                                                                          columns);
+    run_pass<BlockSums<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream,
+                                                                          bins);
   });
 }
 

@@ -48,16 +48,9 @@ struct ScaleArgs {
 // Queues their multiplication in place.
 void scale_gradients(const Device& device, const ScaleArgs& args, std::uintptr_t stream);
 
-// See Backend.sum_columns in dstl_ops/backends/interface.py.
-struct ColumnArgs {
-  const bool* members;  // [row][column]
-  Index count;
-  double* sums;  // [2][column]
-};
-
-// Queues the sums of a permutation test.
-void sum_columns(const Device& device, const LossArgs& args, const ColumnArgs& columns,
-                 bool on_tensor_cores, const Allocate& allocate, std::uintptr_t stream);
+// Queues the block sums.
+void sum_blocks(const Device& device, LossArgs args, const Bins& bins, bool on_tensor_cores,
+                const Allocate& allocate, std::uintptr_t stream);
 
 // Queues the gate step, forward or backward.
 void gate_step(const Device& device, const GateStepArgs& step, const Allocate& allocate,

@@ -43,17 +43,14 @@ PYBIND11_MODULE(_cuda, module) {
              }
              cuda::scale_gradients(device, args, stream);
            })
-      .def("sum_columns",
+      .def("sum_blocks",
            [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,
-              const BatchTuple& batch, Address members, Index count, bool on_tensor_cores,
+              const BatchTuple& batch, Address starts, int count, bool on_tensor_cores,
               const py::function& allocate, Address stream) {
              const py::gil_scoped_release release;
-             // The sums take the place of the loss.
              LossArgs args = to_loss_args(problem, plan, batch);
-             const cuda::ColumnArgs columns{
-                 static_cast<const bool*>(pointer(members)), count,
-                 static_cast<double*>(std::exchange(args.batch.loss, nullptr))};
-             cuda::sum_columns(device, args, columns, on_tensor_cores, with_gil(allocate), stream);
+             const Bins bins = to_bins(args, starts, count);
+             cuda::sum_blocks(device, args, bins, on_tensor_cores, with_gil(allocate), stream);
            })
       .def("step", [](const cuda::Device& device, const StepTuple& step,
                       const py::function& allocate, Address stream) {

@@ -72,8 +72,8 @@ class RankTeam:
         for result in results:
             dist.all_reduce(result, group=self.group)
 
-    def sum_columns(self, problem: Problem, plan: Plan, *arguments: Any) -> Tensor:
-        sums = self.backend.sum_columns(problem, self._own(plan), *arguments)
+    def sum_blocks(self, problem: Problem, plan: Plan, *arguments: Any) -> Tensor:
+        sums = self.backend.sum_blocks(problem, self._own(plan), *arguments)
         dist.all_reduce(sums, group=self.group)
         return sums
 
@@ -124,13 +124,15 @@ def reject(group: dist.ProcessGroup, features: Sequence[object]) -> None:
 
 
 def agree_on_test(
-    permutations: int, seed: int, group: dist.ProcessGroup, features: Features
+    permutations: int, checksum: int, seed: int, group: dist.ProcessGroup, features: Features
 ) -> int:
     """The first rank's seed, for all ranks to use."""
-    headers = _exchange([permutations, seed], group, features)
+    headers = _exchange([permutations, checksum, seed], group, features)
     if len(counts := {header[0] for header in headers}) > 1:
         raise ValueError(f"all ranks must ask for the same permutations, but got {sorted(counts)}")
-    return headers[0][1]
+    if len({header[1] for header in headers}) > 1:
+        raise ValueError("all ranks must give the test the same kernels and block")
+    return headers[0][2]
 
 
 def exchange_device(group: dist.ProcessGroup, features: Sequence[object]) -> torch.device:

@@ -152,7 +152,7 @@ def _loss(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Probl
         weights = place(normal(n + m).relu()).split([n, m])
         keywords["source_weights"], keywords["target_weights"] = weights
     if case.op == TEST:
-        return lambda *x: _as_tensors(loss(*x, seed=0, **keywords)), inputs, []
+        return lambda *x: _as_tensors(loss(*x, seed=0, block=1, **keywords)), inputs, []
     if case.op == "jmmd":
         inputs += probs.split([n, m])
         return lambda *x: [loss(x[::2], x[1::2], **keywords)], inputs, []

@@ -19,11 +19,11 @@ from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
 
 # A back end's methods, with one more argument in front: whether to use tensor cores.
 Discrepancy = Callable[[bool, Problem, Plan, Features, Operands, list[Tensor]], None]
-SumColumns = Callable[[bool, Problem, Plan, Features, Operands, Tensor], Tensor]
+SumBlocks = Callable[[bool, Problem, Plan, Features, Operands, Tensor], Tensor]
 # Gives one case's results, with or without tensor cores and in some precision.
 Trial = Callable[[bool, int], list[Tensor]]
 
-_GAUSSIANS = Kernel(constants.GAUSSIAN, (0.5, 1.0), (1.0, 1.0), constants.MEAN_BANDWIDTH)
+_GAUSSIANS = Kernel(constants.GAUSSIAN, (1.0, 0.5), (1.0, 1.0), constants.MEAN_BANDWIDTH)
 MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
 LMMD = MMD._replace(weighting=constants.BY_ANY_CLASS)
 CORAL = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0)
@@ -51,11 +51,11 @@ class TensorCoreCheck:
         name: str,
         device: torch.device,
         discrepancy: Discrepancy,
-        sum_columns: SumColumns,
+        sum_blocks: SumBlocks | None,
         cases: Sequence[Case],
     ) -> None:
         self.name, self.device, self.cases = name, device, cases
-        self.discrepancy, self.sum_columns = discrepancy, sum_columns
+        self.discrepancy, self.sum_blocks = discrepancy, sum_blocks
         self.verdict: bool | None = None
         self._lock = threading.Lock()
 
@@ -96,7 +96,8 @@ class TensorCoreCheck:
     def _trials(self) -> Iterator[tuple[Trial, int]]:
         for case in self.cases:
             yield partial(self._loss, case), case.precision
-        yield self._column_sums, FLOAT32
+        if self.sum_blocks:
+            yield partial(self._block_sums, self.sum_blocks), FLOAT32
 
     def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
         problem, algorithm, _, width, rows = case
@@ -107,11 +108,13 @@ class TensorCoreCheck:
         self.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
         return results
 
-    def _column_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+    def _block_sums(
+        self, sum_blocks: SumBlocks, on_tensor_cores: bool, precision: int
+    ) -> list[Tensor]:
         features, _ = _sample(137, 70, self.device)
         problem, plan = MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
-        members = torch.cat(list(features)) > 0
-        return [self.sum_columns(on_tensor_cores, problem, plan, features, NO_OPERANDS, members)]
+        starts = torch.tensor([0, 50, 131, 137], device=self.device)
+        return [sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
 
 
 def _sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:

@@ -126,8 +126,9 @@ class Backend(ABC):
         `blocks` is [blocks, rows, width].
         """
         z = blocks.to(widest_dtype(blocks.device))
-        z = z - z[:, :1]
-        z = z - z.mean(1, keepdim=True)
+        # The centre is the median of a few rows, since an outlier would drag the mean away.
+        few = z[:, :: z.shape[1] // 16 + 1].sort(1).values
+        z = z - few[:, few.shape[1] // 2, None]
         norms = z.square().sum(2)
         norms = norms[:, :, None] + norms[:, None]
         distances = torch.baddbmm(norms, z, z.mT, alpha=-2)
@@ -137,13 +138,15 @@ class Backend(ABC):
         return distances[:, i, j].flatten().sort().values[(len(z) * len(i) - 1) // 2]
 
     @abstractmethod
-    def sum_columns(
-        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    def sum_blocks(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, starts: Tensor
     ) -> Tensor:
-        """The sums of a permutation test, as [2, columns] in float64: aᵀKa and aᵀK1.
+        """The sums of K between bins, which are runs of the stacked rows, as [scales, bins, bins].
 
-        Each a is a column of `members`, which is [n + m, columns] of bool. K is the one layer's
-        kernel matrix, less any one constant, and with its diagonal then set to 0.
+        Entry [u, p, q] sums f(distance / (scale u · bandwidth)) over the rows i of bin p and j > i
+        of bin q, less any one constant for each scale. There is one layer, whose scales must fall.
+        Its weights say only which scales need full accuracy. `starts` has each bin's first row and
+        then the end, in int64, and no bin is empty.
         """
 
     @abstractmethod

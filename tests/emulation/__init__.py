@@ -108,8 +108,12 @@ class EmulatedCudaBackend(CudaBackend):
 
         self.in_both_orders(run, ())
 
-    def sum_columns(self, *arguments):
-        return self.in_both_orders(super().sum_columns, arguments)
+    def scale_gradients(self, *arguments):
+        with ONE_AT_A_TIME:
+            super().scale_gradients(*arguments)
+
+    def sum_blocks(self, *arguments):
+        return self.in_both_orders(super().sum_blocks, arguments)
 
     def step_forward(self, *arguments):
         return self.in_both_orders(super().step_forward, arguments)

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from dstl_ops._ops.plan import empty_results
 from dstl_ops.backends import constants as codes
 from dstl_ops.backends.interface import Kernel, Operands, Plan, Problem
-from dstl_ops.backends.triton import _probe, gate, losses
+from dstl_ops.backends.triton import _probe, blocks, gate, losses
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
@@ -60,8 +60,8 @@ def loss(
 
 def two_sample_test():
     problem = Problem(codes.BY_DOMAIN, codes.DISTINCT_PAIRS, (GAUSSIANS,), 1.0, 0.0)
-    plan, members = Plan(codes.TILES, codes.FLOAT32), empty(1200, 1001, dtype=torch.bool)
-    losses.sum_columns(True, problem, plan, [empty(600, 80)] * 2, Operands(), members)
+    features, starts = torch.zeros(2, 60, 80), torch.tensor([0, 60, 120])
+    blocks.sum_blocks(problem, Plan(codes.TILES, codes.FLOAT32), features, Operands(), starts)
 
 
 def gate_step(length, dtype, carries):

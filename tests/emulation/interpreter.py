@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 from triton.runtime import interpreter
 
-from dstl_ops.backends.triton import TritonBackend
+from dstl_ops.backends.triton import TritonBackend, blocks
 from dstl_ops.backends.triton.losses.blocks import BLOCKS, Blocks
 
 _patch_language, _patched_modules = interpreter._patch_lang, set()
@@ -77,5 +77,9 @@ class CoarseTritonBackend(InterpretedTritonBackend):
 
     @contextmanager
     def _on_device(self):
-        with super()._on_device(), patch.dict(BLOCKS, dict.fromkeys(BLOCKS, COARSE_BLOCKS)):
+        with (
+            super()._on_device(),
+            patch.dict(BLOCKS, dict.fromkeys(BLOCKS, COARSE_BLOCKS)),
+            patch.object(blocks, "TILE", 512),
+        ):
             yield

@@ -11,8 +11,7 @@ namespace dstl::cuda {
 template <class T>
 struct Fma {
   using Scalar = T;
-  using Coarse = Fma;  // the related format that is just enough for zeros and ones
-  using Fine = Fma;    // and the one that has all of Scalar's precision
+  using Fine = Fma;  // the related format that has all of Scalar's precision
   using Pair = Pack<T, 2>;
 
   static constexpr int kBytes = sizeof(T);  // of an entry

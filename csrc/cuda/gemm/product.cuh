@@ -32,8 +32,8 @@ struct TileProduct {
   static constexpr int kUnrolledRuns = F::kUsesTensorCores && Edge == kSmallTile ? 4 : 1;
 
   // The depth runs along a slab's rows or, if it is transposed, down its columns.
-  template <bool IsTransposed, class Stored = F>
-  using SlabOf = Slab<Stored, IsTransposed ? kDepth : Edge, IsTransposed ? Edge : kDepth>;
+  template <bool IsTransposed>
+  using SlabOf = Slab<F, IsTransposed ? kDepth : Edge, IsTransposed ? Edge : kDepth>;
   template <bool IsTransposed>
   struct Stages {
     SlabOf<IsTransposed> slab[kStages][2];
@@ -44,16 +44,16 @@ struct TileProduct {
   static DSTL_DEVICE int column(unsigned f) { return (f % kAcross * 2 + warp() / 4) * kStep; }
 
   // The window that begins that far across the tile and into the depth.
-  template <bool IsTransposed, class Stored>
-  static DSTL_DEVICE Matrix<Stored> at(const Matrix<Stored>& matrix, int across, int depth) {
+  template <bool IsTransposed>
+  static DSTL_DEVICE Matrix<F> at(const Matrix<F>& matrix, int across, int depth) {
     return IsTransposed ? matrix.from(depth, across) : matrix.from(across, depth);
   }
 
   // Adds unit · left · rightᵀ to `total`, for two slabs, up to that depth. left(row, depth) loads
   // an operand. Only that many of the product's columns are wanted.
-  template <bool RightIsTransposed, class Left, class Right>
-  static DSTL_DEVICE void add_slab(Fragment<T>* total, Left left, const Matrix<Right>& right,
-                                   int depth, int columns, T unit) {
+  template <bool RightIsTransposed, class Left>
+  static DSTL_DEVICE void add_slab(Fragment<T>* total, Left left, const Matrix<F>& right, int depth,
+                                   int columns, T unit) {
     constexpr int kSteps = F::kRunSteps;
 #pragma unroll kUnrolledRuns
     for (int k = 0; k < kDepth; k += kSteps * kStep) {
@@ -69,7 +69,7 @@ struct TileProduct {
         Fragment<T> part[kDown] = {};
         DSTL_UNROLL
         for (int s = 0; s < kSteps; ++s) {
-          const auto b = Right::template load<kRight, RightIsTransposed>(
+          const auto b = F::template load<kRight, RightIsTransposed>(
               at<RightIsTransposed>(right, column(j), k + s * kStep));
           DSTL_UNROLL
           for (int i = 0; i < kDown; ++i) F::accumulate(part[i], a[i][s], b);

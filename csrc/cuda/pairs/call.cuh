@@ -38,6 +38,7 @@ struct Call {
   int weighting, pairs, components;
   T domain_weights[2][3];  // the rows of W for BY_DOMAIN
   T coral_weights[2];
+  bool keeps_order;       // or else interleaves the rows
   unsigned source_share;  // of all rows, in units of 2⁻³², rounded up
 
   Counters* counters;
@@ -53,6 +54,7 @@ struct Call {
   // The row at a position of the order in which gradients are summed. It alternates between the
   // domains, whose terms nearly cancel. A running sum thus stays small, and so does its rounding.
   DSTL_DEVICE int interleaved_row(int position) const {
+    if (keeps_order) return position;
     const auto sources_before = [&](unsigned p) {
       return int(std::uint64_t(p) * source_share >> 32);
     };
@@ -133,7 +135,7 @@ struct Call {
 template <class T>
 DSTL_DEVICE void write_loss(const Call<T>& call, const KernelConstants<T>& constants,
                             const Sums& sums) {
-  if (!call.batch.loss) return;  // a permutation test has none
+  if (!call.batch.loss) return;  // block sums have none
   const double loss = total_loss(constants, sums);
   if (call.batch.is_float64())
     *static_cast<double*>(call.batch.loss) = loss;

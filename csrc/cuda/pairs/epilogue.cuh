@@ -25,8 +25,6 @@ struct EpilogueMemory {
 template <class F, int Edge>
 class Epilogue {
   using T = typename F::Scalar;
-  static constexpr T kMostError =
-      sizeof(T) == 4 ? 0x1p-16 : 0x1p-44;  // of a distance, over the norms
 
  public:
   // The whole block calls this, with the products of layer l for the tile at that corner.
@@ -60,7 +58,6 @@ class Epilogue {
     return memory_.parked.view().load(i, j) * product_unit_;
   }
 
-  // A close pair gets a lower bound in place of its distance.
   DSTL_DEVICE Pairs<T> distances(int i, int j) const {
     Fragment<T> offsets = by_row(memory_.norm + i) += by_column(memory_.norm + Edge + j);
     if (has_groups_) offsets = offsets_between_groups(row_ + i, column_ + j);
@@ -75,7 +72,7 @@ class Epilogue {
       each_entry([&](int e, int r, int c) {
         if (!(pairs.value[e] < limit[e])) return;
         const bool is_diagonal = row_ + i + r == column_ + j + c;
-        pairs.value[e] = is_diagonal ? 0 : greater<T>(pairs.value[e] - norms[e] * kMostError, 0);
+        pairs.value[e] = is_diagonal ? 0 : greater<T>(pairs.value[e], 0);
         pairs.close |= unsigned(!is_diagonal && norms[e] > 0) << e;
       });
     }

@@ -13,6 +13,7 @@ from .extension import (
     NativeBackend,
     addresses,
     batch_tuple,
+    block_sums_arguments,
     contiguous,
     import_extension,
     plan_tuple,
@@ -77,14 +78,9 @@ class CpuBackend(NativeBackend):
             self.kernels.median(_DISTANCES, _TILES, batch, blocks.shape[1], threads)
         )
 
-    def sum_columns(
-        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
-    ) -> Tensor:
-        sums = members.new_empty(2, members.shape[1], dtype=float64)
-        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
-        self.kernels.sum_columns(
-            *arguments, members.data_ptr(), members.shape[1], torch.get_num_threads()
-        )
+    def sum_blocks(self, *arguments: Any) -> Tensor:
+        sums, native = block_sums_arguments(*arguments)
+        self.kernels.sum_blocks(*native, torch.get_num_threads())
         return sums
 
     def launch_step(self, step: tuple[Any, ...]) -> None:

@@ -13,7 +13,13 @@ from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, MAX_DIFFERENCE_ROWS
 from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
 from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
-from .extension import NativeBackend, batch_tuple, import_extension, plan_tuple
+from .extension import (
+    NativeBackend,
+    batch_tuple,
+    block_sums_arguments,
+    import_extension,
+    plan_tuple,
+)
 
 # One product in place of three must save more time than the launches of a retry that does nothing.
 MIN_HALF_PRODUCTS = 2**31
@@ -38,7 +44,7 @@ class CudaBackend(NativeBackend):
             "CUDA",
             device,
             self._discrepancy,
-            self._sum_columns,
+            self._sum_blocks,
             first_use_cases(kernels.multiprocessors),
         )
         if kernels.has_tensor_cores:
@@ -85,11 +91,8 @@ class CudaBackend(NativeBackend):
         with self.on_device():
             self.kernels.scale_gradients(arrays, factor.data_ptr(), is_float64, self.stream())
 
-    def sum_columns(
-        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
-    ) -> Tensor:
-        on_tensor_cores = self.tensor_cores.allows(plan)
-        return self._sum_columns(on_tensor_cores, problem, plan, features, operands, members)
+    def sum_blocks(self, problem: Problem, plan: Plan, *arguments: Any) -> Tensor:
+        return self._sum_blocks(self.tensor_cores.allows(plan), problem, plan, *arguments)
 
     def _discrepancy(
         self,
@@ -103,20 +106,9 @@ class CudaBackend(NativeBackend):
         batch = batch_tuple(features, operands, results)
         self._launch(self.kernels.discrepancy, problem, plan_tuple(plan), batch, on_tensor_cores)
 
-    def _sum_columns(
-        self,
-        on_tensor_cores: bool,
-        problem: Problem,
-        plan: Plan,
-        features: Features,
-        operands: Operands,
-        members: Tensor,
-    ) -> Tensor:
-        members = members.contiguous()
-        sums = members.new_empty(2, members.shape[1], dtype=torch.float64)
-        arguments = problem, plan_tuple(plan), batch_tuple(features, operands, [sums])
-        columns = members.data_ptr(), members.shape[1]
-        self._launch(self.kernels.sum_columns, *arguments, *columns, on_tensor_cores)
+    def _sum_blocks(self, on_tensor_cores: bool, *arguments: Any) -> Tensor:
+        sums, native = block_sums_arguments(*arguments)
+        self._launch(self.kernels.sum_blocks, *native, on_tensor_cores)
         return sums
 
     def launch_step(self, step: tuple[Any, ...]) -> None:

@@ -15,6 +15,7 @@ from ..interface import (
     Features,
     Operands,
     Plan,
+    Problem,
     UnavailableError,
     accumulation_dtype,
 )
@@ -71,6 +72,16 @@ def batch_tuple(features: Features, operands: Operands, results: list[Tensor]) -
         of_weights = 0, 0, address(weights, torch.float64), weights.shape[1], 0
     of_bandwidths = 0 if bandwidths is None else address(bandwidths, torch.float64)
     return rows, target.shape[0], layers, of_weights, of_bandwidths, results[0].data_ptr()
+
+
+def block_sums_arguments(
+    problem: Problem, plan: Plan, features: Features, operands: Operands, starts: Tensor
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The zeroed sums, and what both extensions take first."""
+    bins = len(starts) - 1
+    sums = starts.new_zeros(len(problem.kernels[0].scales), bins, bins, dtype=torch.float64)
+    batch = batch_tuple(features, operands, [sums])
+    return sums, (problem, plan_tuple(plan), batch, address(starts, torch.int64), bins)
 
 
 def _step_addresses(dtype: torch.dtype, *tensors: Any) -> list[int]:

@@ -40,18 +40,25 @@ class ReferenceBackend(Backend):
         for result, value in zip(results, found, strict=True):
             result.copy_(value)
 
-    def sum_columns(
-        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
+    def sum_blocks(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, starts: Tensor
     ) -> Tensor:
-        features = [x.to(widest_dtype(x.device)) for x in features]
-        kernel, members = losses.joint_kernel(problem, features, operands), members.to(features[0])
-        shift, sums = kernel(slice(0, 1), slice(1, 2)), members.new_zeros(2, members.shape[1])
-        for rows in losses.row_blocks(features)[plan.rank :: plan.ranks]:
-            block = kernel((rows, None), slice(None)) - shift
-            block.diagonal(rows.start).zero_()
-            sums[0] += (members[rows] * (block @ members)).sum(0)
-            sums[1] += block.sum(1) @ members[rows]
-        return sums
+        (spec,), stack = problem.kernels, torch.cat(list(features)).to(widest_dtype(starts.device))
+        z, bandwidth, factor, typical = losses.scale_rows(stack, spec, operands.bandwidths, 0)
+        rows, scales = (
+            torch.arange(len(z), device=z.device),
+            z.new_tensor(spec.scales)[:, None, None],
+        )
+        is_in_bin = ((starts[:-1] <= rows[:, None]) & (rows[:, None] < starts[1:])).to(z.dtype)
+        sums = z.new_zeros(len(scales), len(starts) - 1, len(starts) - 1)
+        for own in losses.row_blocks(features, len(scales))[plan.rank :: plan.ranks]:
+            distances = losses.distances(spec, z[own, None], z[own.start :])
+            terms, shift = (
+                losses.FAMILIES[spec.family](x / (bandwidth * scales), spec)
+                for x in (distances, typical)
+            )
+            sums += is_in_bin[own].T @ (terms - shift).triu(1) @ is_in_bin[own.start :]
+        return sums * factor
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = convlstm.step(gates, cell, weight)

@@ -31,12 +31,13 @@ def _root(u: Tensor) -> Tensor:
     return torch.where(u > 0, u, 1).sqrt() * (u > 0)
 
 
-# Each radial family's f, from squared distance over bandwidth and from the kernel's power.
-FAMILIES: dict[int, Callable[[Tensor, float], Tensor]] = {
+# Each family's f, from the distance over the bandwidth.
+FAMILIES: dict[int, Callable[[Tensor, Kernel], Tensor]] = {
     constants.GAUSSIAN: lambda u, _: torch.exp(-u),
     constants.LAPLACE: lambda u, _: torch.exp(-_root(u)),
-    constants.RATIONAL_QUADRATIC: lambda u, alpha: torch.exp(-alpha * torch.log1p(u / alpha)),
+    constants.RATIONAL_QUADRATIC: lambda u, k: torch.exp(-k.power * torch.log1p(u / k.power)),
     constants.ENERGY: lambda u, _: -_root(u),
+    constants.POLYNOMIAL: lambda u, k: (k.offset - u / 2) ** int(k.power),
 }
 
 BLOCK_ELEMENTS = 1 << 22
@@ -101,9 +102,9 @@ def mmd(problem: Problem, features: Features, operands: Operands) -> Tensor:
     return _not_below_zero(total) if is_a_norm else total
 
 
-def row_blocks(features: Features) -> list[slice]:
+def row_blocks(features: Features, scales: int = 0) -> list[slice]:
     rows = len(features[0]) + len(features[1])
-    step = max(1, BLOCK_ELEMENTS // (rows * sum(x.shape[1] for x in features[::2])))
+    step = max(1, BLOCK_ELEMENTS // (rows * (scales + sum(x.shape[1] for x in features[::2]))))
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
@@ -116,11 +117,30 @@ def joint_kernel(problem: Problem, features: Features, operands: Operands) -> Ke
 
 
 def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) -> KernelMatrix:
-    stack = torch.cat(domains)
+    z, bandwidth, factor, _ = scale_rows(torch.cat(domains), spec, given, layer)
+
+    def kernel(i: Rows, j: Rows) -> Tensor:
+        distance = distances(spec, z[i], z[j]) / bandwidth
+        terms = [
+            weight * FAMILIES[spec.family](distance / scale, spec)
+            for scale, weight in zip(spec.scales, spec.weights, strict=True)
+        ]
+        return factor * sum(terms[1:], terms[0])
+
+    return kernel
+
+
+def distances(spec: Kernel, x: Tensor, y: Tensor) -> Tensor:
+    """Squared. The polynomial is not radial, and its "distance" is −2 x · y."""
+    return -2 * (x * y).sum(-1) if spec.family == constants.POLYNOMIAL else (x - y).square().sum(-1)
+
+
+def scale_rows(
+    stack: Tensor, spec: Kernel, given: Tensor | None, layer: int
+) -> tuple[Tensor, Tensor | float, Tensor | float, Tensor]:
+    """The rows z, the bandwidth between them, the factor of K, and their mean distance."""
     if spec.family == constants.POLYNOMIAL:
-        return lambda i, j: (
-            ((stack[i] * stack[j]).sum(-1) / spec.bandwidth + spec.offset) ** int(spec.power)
-        )
+        return stack, spec.bandwidth, 1.0, distances(spec, stack.mean(0), stack.mean(0))
 
     # A power of two rounds nothing, and keeps the squares of tiny or huge features in range.
     spread = (stack - stack[0]).detach().abs().amax()
@@ -139,18 +159,9 @@ def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) ->
         fixed = given[layer] / unit / unit
     else:
         fixed = spec.bandwidth / unit / unit
-    bandwidth = torch.where(fixed > 0, fixed.clamp(min=1e-36), mean)
-    factor = bandwidth.sqrt() * unit if spec.family == constants.ENERGY else 1
-
-    def kernel(i: Rows, j: Rows) -> Tensor:
-        distance = (z[i] - z[j]).square().sum(-1) / bandwidth
-        terms = [
-            weight * FAMILIES[spec.family](distance / scale, spec.power)
-            for scale, weight in zip(spec.scales, spec.weights, strict=True)
-        ]
-        return factor * sum(terms[1:], terms[0])
-
-    return kernel
+    least = 1e-290 if z.dtype is torch.float64 else 1e-36
+    bandwidth = torch.where(fixed <= 0, mean, fixed.clamp(min=least))  # which keeps a NaN
+    return z, bandwidth, bandwidth.sqrt() * unit if spec.family == constants.ENERGY else 1.0, mean
 
 
 def pair_weights(problem: Problem, source: Tensor, m: int, operands: Operands) -> Tensor:

@@ -11,7 +11,7 @@ from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, TILES
 from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
 from ..interface import Backend, Features, Operands, Plan, Problem, UnavailableError
 from ..native.cuda import require_nvidia_gpu
-from . import gate, losses
+from . import blocks, gate, losses
 from .language import kernel
 
 
@@ -39,7 +39,7 @@ class TritonBackend(Backend):
         if not (IS_INTERPRETED and device.type == "cpu"):
             self._require_gpu()
         self.tensor_cores = TensorCoreCheck(
-            "Triton", device, losses.discrepancy, losses.sum_columns, FIRST_USE_CASES
+            "Triton", device, losses.discrepancy, None, FIRST_USE_CASES
         )
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.tensor_cores.verdict = False
@@ -88,12 +88,9 @@ class TritonBackend(Backend):
             on_tensor_cores = self.tensor_cores.allows(plan)
             losses.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
 
-    def sum_columns(
-        self, problem: Problem, plan: Plan, features: Features, operands: Operands, members: Tensor
-    ) -> Tensor:
+    def sum_blocks(self, *arguments: Any) -> Tensor:
         with self._on_device():
-            on_tensor_cores = self.tensor_cores.allows(plan)
-            return losses.sum_columns(on_tensor_cores, problem, plan, features, operands, members)
+            return blocks.sum_blocks(*arguments)
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         with self._on_device():

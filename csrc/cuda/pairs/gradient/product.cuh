@@ -9,8 +9,7 @@
 
 namespace dstl::cuda {
 
-// R has the format `Right`.
-template <class F, int Edge, class Right = F>
+template <class F, int Edge>
 struct PanelProduct {
   using T = typename F::Scalar;
   using Product = TileProduct<F, Edge>;
@@ -18,7 +17,7 @@ struct PanelProduct {
   static_assert(MAX_GROUPS == kStep, "the sums by group are one fragment");
 
   using LeftSlab = typename Product::template SlabOf<false>;
-  using RightSlab = typename Product::template SlabOf<true, Right>;
+  using RightSlab = typename Product::template SlabOf<true>;
   struct Stage {
     LeftSlab left;
     RightSlab right;
@@ -38,7 +37,7 @@ struct PanelProduct {
   // `row` is the block's first position, and `right` begins at the first of `partners`. Without
   // `group_at`, each column of S is the sum over all partners.
   DSTL_DEVICE void add(Memory& memory, const Panel<F, Edge>& panel, int l, int row, Span partners,
-                       const Matrix<Right>& right, const int* group_at) {
+                       const Matrix<F>& right, const int* group_at) {
     __shared__ int offsets[kMostPanelEdge / Edge];
     __shared__ T units[kMostPanelEdge / Edge];
     const int own_partner = partners.begin + threadIdx.x * Edge;

@@ -134,8 +134,10 @@ class PivotSearch {
         kernel.traits.has_width ? float(kernel.least_scale) * bandwidth : HUGE_VALF;
     const float reach =
         sizeof(T) == 4 ? float(kernel.traits.reach * kernel.most_scale) * bandwidth : HUGE_VALF;
-    const CloseRule<float> rule{kernel.traits.is_smooth,
-                                call_.weighting == BY_DOMAIN && mean_norm_ < bandwidth,
+    // Groups also keep the digits of far pairs, which cancel if both domains have equal shares of
+    // some clusters. Those of a layer of probabilities never do, since the features' kernel weighs
+    // them.
+    const CloseRule<float> rule{kernel.traits.is_smooth, kernel.expects_probabilities,
                                 2 * mean_norm_, narrowest, reach};
     DSTL_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {

@@ -1,4 +1,4 @@
-"""The launches of a loss, and of a permutation test.
+"""The launches of a loss.
 
 The host never reads device memory: whatever depends on the data is found by one kernel and left for
 the next. Three launches prepare each layer, one of four algorithms sums, and finish.py turns the
@@ -8,17 +8,15 @@ sums into results.
 from math import gcd, isqrt
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, float64
 
 from ... import constants as shared
 from ...interface import Features, Operands, Plan, Problem
-from ..language import block_for, ceil_div, round_up
+from ..language import ceil_div
 from . import layout
 from .blocks import FUSED_FEATURES
 from .covariance import SLABS_PER_RUN, add_partials, covariance_gradient, sum_covariances
 from .finish import assess_gradient, finish_gradient, finish_loss, remove_radial_part
-from .pairs.columns import sum_panel_columns
 from .pairs.fused import sum_pairs_fused
 from .pairs.panels import pair_forward, pair_gradient
 from .pairs.ring import PARTNERS, ring_forward, ring_gradient
@@ -44,41 +42,6 @@ def discrepancy(
     _finish_loss(work, loss)
     for layer in layers if gradients else ():
         _finish_gradient(work, layer, gradients[2 * layer.number : 2 * layer.number + 2])
-
-
-def sum_columns(
-    on_tensor_cores: bool,
-    problem: Problem,
-    plan: Plan,
-    features: Features,
-    operands: Operands,
-    members: Tensor,
-) -> Tensor:
-    """Each panel holds the terms of a loss in which every distinct pair weighs 1."""
-    rows, columns = members.shape
-    problem = problem._replace(weighting=shared.BY_ROW, pairs=shared.DISTINCT_PAIRS)
-    operands = operands._replace(weights=members.new_ones(rows, 1, dtype=float64))
-    work = Workspace(on_tensor_cores, problem, plan, features, operands, is_test=True)
-    (layer,), blocks, (edge, panels) = work.prepare(0), work.blocks, _panels(work)
-    size, block = edge * blocks.tile, block_for(columns, blocks.gradient_features)
-    terms, sums = work.empty(size, size), work.zeros(edge, 2, round_up(columns, block))
-    # What this holds beyond the members meets terms of 0, or is cut from the sums.
-    marks = terms.new_zeros(
-        size, min(sums.shape[2], blocks.panel_columns), dtype=work.operand_dtype
-    )
-
-    for panel in panels:
-        _pair_forward(work, layer, terms, panel, edge)
-        for first in range(0, columns, blocks.panel_columns):
-            part = members[panel.left * blocks.tile :, first:][:size, : blocks.panel_columns]
-            marks[: part.shape[0], : part.shape[1]] = part
-            sum_panel_columns[ceil_div(part.shape[1], block), panel.down](
-                terms, members.view(torch.uint8), marks, sums, rows, columns, first,
-                marks.shape[1], sums.shape[2], panel.top, panel.left, panel.across, edge,
-                blocks.tile, blocks.slab, block, num_warps=blocks.warps,
-            )  # fmt: skip
-    unit = work.totals[layout.MMD_UNIT.value] + work.totals[layout.ZERO_OR_NAN.value]
-    return sums.sum(0)[:, :columns] * unit
 
 
 def _pair_options(work: Workspace, layer: Layer) -> dict[str, Any]:
@@ -147,7 +110,7 @@ def _pair_forward(work: Workspace, layer: Layer, squares: Tensor, panel: Panel, 
     pair_forward[panel.across, panel.down](
         work.only_if, work.totals, layer.constants, layer.residuals, layer.given, layer.fields,
         work.weights, squares, layer.pitch, work.height, layer.number, layers,
-        panel.top, panel.left, edge, stores_terms=work.is_test, is_joint=layers > 1,
+        panel.top, panel.left, edge, is_joint=layers > 1,
         slab=min(work.blocks.slab, layer.features), **_pair_options(work, layer),
     )  # fmt: skip
 

@@ -17,7 +17,6 @@ class Blocks(NamedTuple):
     rows: int = 16  # that a program owns in the kernels that pass over each row once
     chunk: int = 16  # features that a close pair takes at a time
     panel_rows: int = 3072  # of one layer. Several layers share this area
-    panel_columns: int = 2048  # of a permutation test, in one launch
 
 
 # By the dtype of the operands.

@@ -1,7 +1,7 @@
 """The families of kernels, as in csrc/common/kernels.h.
 
 A family gives f and −f′ at u = distance · rate. Those two come apart so that constant factors can
-go into the scalar. To add a family, define its function and name it in `evaluate_kernel`.
+go into the scalar. To add a family, define its function and name it in `evaluate_term`.
 """
 
 import math
@@ -72,6 +72,23 @@ def polynomial(
 
 
 @inline
+def evaluate_term(
+    distance: tl.tensor, rate: tl.tensor, power: tl.tensor, offset: tl.tensor, family: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if family == GAUSSIAN:
+        term, term_slope = gaussian(distance, rate)
+    elif family == LAPLACE:
+        term, term_slope = laplace(distance, rate)
+    elif family == RATIONAL_QUADRATIC:
+        term, term_slope = rational_quadratic(distance, rate, power)
+    elif family == ENERGY:
+        term, term_slope = energy(distance, rate)
+    else:
+        term, term_slope = polynomial(distance, rate, power, offset)
+    return term, term_slope
+
+
+@inline
 def evaluate_kernel(
     distance: tl.tensor, constants: tl.tensor, family: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -82,16 +99,7 @@ def evaluate_kernel(
     component = constants + COMPONENT_TABLE
     for _ in range(tl.load(constants + COMPONENTS).to(tl.int32)):
         rate = tl.load(component)
-        if family == GAUSSIAN:
-            term, term_slope = gaussian(distance, rate)
-        elif family == LAPLACE:
-            term, term_slope = laplace(distance, rate)
-        elif family == RATIONAL_QUADRATIC:
-            term, term_slope = rational_quadratic(distance, rate, power)
-        elif family == ENERGY:
-            term, term_slope = energy(distance, rate)
-        else:
-            term, term_slope = polynomial(distance, rate, power, offset)
+        term, term_slope = evaluate_term(distance, rate, power, offset, family)
         value += term * tl.load(component + 1)
         slope += term_slope * tl.load(component + 2)
         component += 3

@@ -51,7 +51,6 @@ def pair_forward(
     top: tl.int32,
     left: tl.int32,
     edge: tl.int32,
-    stores_terms: tl.constexpr,
     is_joint: tl.constexpr,
     family: tl.constexpr,
     has_coral: tl.constexpr,
@@ -62,10 +61,7 @@ def pair_forward(
     chunk: tl.constexpr,
     slab: tl.constexpr,
 ) -> None:
-    """A program owns one tile of pairs in one layer. It sums their terms and stores their slopes.
-
-    For a permutation test it stores the terms, and `sum_panel_columns` reduces them.
-    """
+    """A program owns one tile of pairs in one layer. It sums the terms and stores the slopes."""
     if is_idle(only_if):
         return
     own, other = top + tl.program_id(1), left + tl.program_id(0)
@@ -93,9 +89,7 @@ def pair_forward(
         else:
             slope *= weight
         terms = copies * weight * (value - tl.load(totals + SHIFT).to(dots.dtype))
-        if stores_terms:
-            tl.store(slots, terms)
-        elif layer == layers - 1:
+        if layer == layers - 1:
             add_sum(totals, program, MMD_SUM, tl.sum(terms, 1))
     if has_coral:
         coral_slope, coral, magnitude = coral_terms(dots, constants, fields, i, j, height)
@@ -103,8 +97,7 @@ def pair_forward(
         add_sum(totals, program, CORAL_SUM, copies * coral)
         add_sum(totals, program, CORAL_MAGNITUDE, copies * magnitude)
 
-    if not stores_terms:
-        tl.store(slots + layer * square, mark_slope(slope, is_close))
+    tl.store(slots + layer * square, mark_slope(slope, is_close))
 
 
 @kernel

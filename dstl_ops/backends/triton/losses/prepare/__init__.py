@@ -16,7 +16,6 @@ from ..families import NO_FAMILY
 from ..products import MIN_DOT_SIZE
 from .calibration import (
     COMPONENTS_PER_LAUNCH,
-    SHIFT_BY_MEAN,
     SHIFT_BY_ZERO,
     SHIFT_UNLESS_NARROW,
     calibrate,
@@ -58,10 +57,9 @@ class Workspace:
         features: Features,
         operands: Operands,
         with_gradient: bool = False,
-        is_test: bool = False,
     ) -> None:
         self.problem, self.plan, self.features, self.operands = problem, plan, features, operands
-        self.with_gradient, self.is_test = with_gradient, is_test
+        self.with_gradient = with_gradient
         self.only_if = plan.cancelled if plan.is_retry else None
         self.has_coral = problem.coral_weight != 0 or not problem.kernels
         self.n, self.m = features[0].shape[0], features[1].shape[0]
@@ -79,7 +77,6 @@ class Workspace:
             and plan.algorithm == shared.TILES
             and len(features) == 2
             and features[0].shape[1] <= 2 * FUSED_FEATURES
-            and not is_test
         )
 
         self.blocks = BLOCKS[self.operand_dtype]
@@ -173,7 +170,7 @@ class Workspace:
             self.only_if, self.totals, *layer.inputs, layer.moments, layer.centres, layer.constants,
             self.tally, self.operands.bandwidths if is_tensor else None, table,
             self.n, self.m, layer.width, layer.pitch, self.classes, problem.weighting, layer.number,
-            (SHIFT_BY_MEAN if self.is_test else shift_rule).value,
+            shift_rule.value,
             int(self.plan.algorithm == shared.COVARIANCES), len(kernel.scales),
             *map(to_bits, (*series, kernel.bandwidth, kernel.power, kernel.offset, *factors)),
             kernel.family, self.has_coral, layer.features, num_warps=8,

@@ -42,7 +42,7 @@ COVARIANCES_CANCELLATION = tl.constexpr(shared.COVARIANCES_CANCELLATION)
 
 # What the sums take from K. K(0) is exact for equal rows, but may bury the other pairs where the
 # diagonal is left out. A permutation test takes K at the mean distance, which keeps its sums small.
-SHIFT_BY_ZERO, SHIFT_UNLESS_NARROW, SHIFT_BY_MEAN = map(tl.constexpr, range(3))
+SHIFT_BY_ZERO, SHIFT_UNLESS_NARROW = map(tl.constexpr, range(2))
 COMPONENTS_PER_LAUNCH = tl.constexpr(8)
 
 
@@ -178,7 +178,7 @@ def choose_shift(
     at_mean = times_earlier_layers(totals + KERNEL_AT_MEAN, own, layer)
     at_zero = times_earlier_layers(totals + KERNEL_AT_ZERO, own_at_zero, layer)
     would_bury = (rule == SHIFT_UNLESS_NARROW) & (at_mean < MIN_SHIFTED_KERNEL)
-    shift = tl.where(rule == SHIFT_BY_MEAN, at_mean, tl.where(would_bury, 0.0, at_zero))
+    shift = tl.where(would_bury, 0.0, at_zero)
     tl.store(totals + SHIFT, shift)
 
 
