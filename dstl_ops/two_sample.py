@@ -129,7 +129,7 @@ def mmd_test(
             "the test has no result: the bandwidth is not above 0, or the kernel overflows"
         )
 
-    found = []
+    found: list[Tensor] = []
     for is_source in draw_sources(bins, 1 + permutations, generator):
         if not found:
             is_source[0] = bins.is_source
@@ -177,12 +177,8 @@ def _block_sums(
     sums = torch.zeros((), dtype=torch.float64, device="cpu")
     for step in range(steps):
         plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
-        sums = (
-            sums
-            + backend.sum_blocks(problem, plan, rows, operands, bins.starts.to(device))
-            .cpu()
-            .double()
-        )
+        part = backend.sum_blocks(problem, plan, rows, operands, bins.starts.to(device))
+        sums = sums + part.cpu().double()
         show(1)
     return sums
 

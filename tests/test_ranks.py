@@ -13,6 +13,7 @@ from ranks import LOOPBACK
 from torch._subclasses import FakeTensorMode
 
 import dstl_ops
+from dstl_ops._ops import samples
 from dstl_ops.backends.reference import REFERENCE
 
 
@@ -41,6 +42,7 @@ def test_ranks_exchange_on_the_features_device_if_not_the_cpu(
         raise ConnectionError(str(device))
 
     choose(REFERENCE)
+    monkeypatch.setattr(samples, "as_rows", lambda name, rows: rows)  # fake tensors have no values
     group = dist.ProcessGroup(0, 2)
     with FakeTensorMode():
         x = torch.empty(5, 3, device="cuda:3")

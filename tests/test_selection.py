@@ -57,10 +57,14 @@ def test_the_cpu_gets_its_widest_instruction_set():
 
 
 @pytest.mark.parametrize("cuda_works", [True, False])
-def test_a_gpu_gets_cuda_and_then_triton(monkeypatch, cuda_works):
+@pytest.mark.parametrize("hip", [None, "6.2"])
+def test_a_gpu_gets_cuda_and_then_triton_and_hears_why(monkeypatch, recwarn, cuda_works, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
     cuda = stand_in(monkeypatch, "CudaBackend", cuda_works)
     triton = stand_in(monkeypatch, "_load_triton", True)
-    assert selection.select(GPU) is (cuda if cuda_works else triton)
+    assert selection.select(GPU) is selection.select(GPU) is (cuda if cuda_works else triton)
+    told = ["CudaBackend is broken" in str(x.message) for x in recwarn]
+    assert told == ([] if cuda_works or hip else [True])
 
 
 def test_a_gpu_without_either_gets_the_reference_and_both_reasons(monkeypatch):

@@ -9,23 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import OPS, VARIANTS, assert_accurate, clustered, collapsed, make
+from cases import VARIANTS, assert_accurate, clustered, collapsed, make
 from test_two_sample import assert_matches_the_oracle
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dstl_ops.backends import first_use
-from dstl_ops.backends.native.cuda import first_use_cases
-from dstl_ops.backends.reference import REFERENCE
-from dstl_ops.kernels import Gaussian, Laplace
+import dstl_ops
+from dstl_ops.kernels import Laplace
 
-tl = pytest.importorskip("triton.language")
+pytest.importorskip("triton.language")
 
-from emulation import interpreter  # noqa: E402
+from emulation import interpreter
 
-from dstl_ops.backends import triton as package  # noqa: E402
-from dstl_ops.backends.triton.losses import blocks, products  # noqa: E402
-from dstl_ops.backends.triton.losses.pairs import tiles  # noqa: E402
-from dstl_ops.backends.triton.losses.prepare import groups  # noqa: E402
+from dstl_ops.backends import triton as package
+from dstl_ops.backends.triton import gate, losses
+from dstl_ops.backends.triton.losses import prepare, products
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton runs on the GPU here")
 CPU = torch.device("cpu")
@@ -33,55 +30,47 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def like_a_gpu(choose):
-    backend = choose(interpreter.InterpretedTritonBackend(CPU))
-    backend.tensor_cores.verdict = True
-    return backend
+    return choose(interpreter.InterpretedTritonBackend(CPU))
 
 
 @pytest.fixture
 def coarse(choose):
-    backend = choose(interpreter.CoarseTritonBackend(CPU))
-    backend.tensor_cores.verdict = True
-    return backend
+    return choose(interpreter.CoarseTritonBackend(CPU))
 
 
 @interpreted
-@pytest.mark.parametrize("shape", [(7, 5, 200), (70, 61, 70)], ids=str)
-@pytest.mark.parametrize("op", OPS)
-def test_the_blocks_that_a_gpu_gets(like_a_gpu, op, shape):
-    like_a_gpu.cheap_float64_products = 0
-    assert_accurate(clustered(make(op, *shape), 0.03), CPU)
+@pytest.mark.parametrize("op", ["lmmd", "mk_mmd", "jmmd"])
+def test_the_blocks_that_a_gpu_gets(like_a_gpu, monkeypatch, op):
+    monkeypatch.setattr(losses, "PANEL_ROWS", 128)
+    assert_accurate(clustered(make(op, 7, 5, 200), 0.03), CPU)
+    assert_accurate(collapsed(make(op, 70, 61, 70), 4), CPU)
+    assert list(like_a_gpu.verdicts.values()) == [True]
 
 
 @interpreted
-@pytest.mark.parametrize("variant", [*OPS, "mk_mmd-linear"])
-def test_a_gpu_without_tensor_cores(like_a_gpu, monkeypatch, variant):
-    like_a_gpu.tensor_cores.verdict, like_a_gpu.cheap_float64_products = False, 0
-    monkeypatch.setitem(
-        blocks.BLOCKS, torch.float32, blocks.BLOCKS[torch.float32]._replace(panel_rows=128)
-    )
-    assert_accurate(collapsed(make(variant, 70, 61, 19), 4), CPU)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sound_kernels_pass_their_check(coarse, monkeypatch, recwarn, variant):
+    monkeypatch.delattr(interpreter.CoarseTritonBackend, "passes")
+    make(variant).run()
+    assert all(coarse.verdicts.values()) and not recwarn
 
 
 @interpreted
-@pytest.mark.parametrize(
-    "variant, shape, noise",
-    [
-        ("mk_mmd", (30, 30, 1024), 0.1),
-        ("coral", (30, 30, 128), 0.1),
-        ("coral", (600, 600, 9), 0.06),
-    ],
-    ids=["deep", "pairs", "covariances"],
-)
-def test_truncation_spares_losses_that_nearly_cancel(
-    like_a_gpu, monkeypatch, variant, shape, noise
-):
-    """CORAL comes near the point at which it is redone in float64, but must not need that."""
-    like_a_gpu.cheap_float64_products = 0
-    monkeypatch.delitem(blocks.BLOCKS, torch.float64)
-    case = make(variant, *shape)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_sound_kernels_pass_their_check_in_other_dtypes(coarse, monkeypatch, dtype):
+    monkeypatch.delattr(interpreter.CoarseTritonBackend, "passes")
+    make("lmmd").map(lambda x: x.to(dtype)).run()
+    gates, cell = (torch.ones(2, k, 9, dtype=dtype, requires_grad=True) for k in (12, 3))
+    weight = torch.ones(4, 2, 3, dtype=dtype)
+    dstl_ops.sa_convlstm_step(gates, cell, weight)[0].sum().backward()
+    assert list(coarse.verdicts.values()) == [True] * 3
+
+
+@interpreted
+def test_truncation_spares_losses_that_nearly_cancel(like_a_gpu):
+    case = make("mk_mmd", 30, 30, 1024)
     source, other = case.features
-    assert_accurate(replace(case, features=[source, source + noise * other]), CPU)
+    assert_accurate(replace(case, features=[source, source + 0.1 * other]), CPU)
 
 
 @interpreted
@@ -93,84 +82,53 @@ def test_rows_too_small_for_halves_beside_an_outlier(coarse):
 
 @interpreted
 def test_the_slopes_of_equal_rows_do_not_crowd_out_tiny_ones(coarse):
-    """A row of G has one scale in float16, and each row here equals its pivot."""
+    """A row of G has one scale in float16."""
     case = make("mk_mmd", 40, 30, 50, kernel_num=1, fix_sigma=2.0)
     assert assert_accurate(case.map(lambda x: x[torch.arange(len(x)) % 3]), CPU)[1].norm() > 1e-25
 
 
 @interpreted
 def test_block_sums_in_several_panels(like_a_gpu, monkeypatch):
-    monkeypatch.setattr(package.blocks, "PANEL_ROWS", 64)
+    monkeypatch.setattr(losses, "PANEL_ROWS", 64)
     assert_matches_the_oracle(
         *make("mk_mmd", 70, 81).features, CPU, kernel=Laplace(9.0, (1, 3)), block=30
     )
 
 
-@interpreted
-@pytest.mark.parametrize("classes", [2, 10])
-def test_collapsed_classes_leave_few_close_pairs(coarse, monkeypatch, classes):
-    redo, counts = tiles.redo_close_distances, []
-
-    def count_and_redo(distance, is_close, *others):
-        counts.append(is_close.handle.data.sum())
-        return redo(distance, is_close, *others)
-
-    def close_fraction():
-        counts.clear()
-        assert_accurate(collapsed(make("lmmd", 130, 120, 100, classes), classes), CPU)
-        return sum(counts) / 250**2
-
-    monkeypatch.setattr(tiles, "redo_close_distances", count_and_redo)
-    assert close_fraction() < 0.003  # the repeated rows, and the neighbours between two classes
-    if classes == 10:
-        monkeypatch.setattr(groups, "MIN_NEIGHBOURS", tl.constexpr(1000))
-        assert close_fraction() > 0.07
+def without_the_low_half(values):
+    high, low = products.split(values)
+    return high, low - low
 
 
 @interpreted
-def test_broken_tensor_cores_are_noticed_once_and_left_alone(coarse, monkeypatch):
-    halves = products.halves
-
-    def without_the_low_half(scaled):
-        high, low = halves(scaled)
-        return high, low - low
-
-    monkeypatch.setattr(products, "halves", without_the_low_half)
-    coarse.tensor_cores.verdict, case = None, make("lmmd")
-    with pytest.warns(RuntimeWarning, match="plain products.*Triton back end were off by") as seen:
-        assert_accurate(case, CPU)
-        assert_accurate(case, CPU)
+@pytest.mark.parametrize(
+    "broken, message", [(without_the_low_half, "were off by"), (None, "failed to run")]
+)
+def test_the_reference_stands_in_for_broken_kernels(coarse, monkeypatch, broken, message):
+    monkeypatch.delattr(interpreter.CoarseTritonBackend, "passes")
+    monkeypatch.setattr(prepare, "split", broken)
+    with pytest.warns(RuntimeWarning, match=f"reference.*Triton kernels {message}") as seen:
+        assert_accurate(make("lmmd"), CPU)
+        assert_accurate(make("lmmd"), CPU)
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize(
-    "spoil, message",
-    [
-        (lambda results: results[0].fill_(torch.nan), "off by nan"),
-        (lambda results: results[2][-1].zero_(), "off by"),
-        (lambda results: 1 / 0, r"failed to run \(division by zero\)"),
-    ],
-    ids=["nan", "one-row", "error"],
-)
-def test_the_first_use_check_waits_for_the_end_of_a_capture(monkeypatch, spoil, message):
-    def discrepancy(on_tensor_cores, *arguments):
-        REFERENCE.discrepancy(*arguments)
-        if on_tensor_cores:
-            spoil(arguments[-1])
-
-    check = first_use.TensorCoreCheck("Mock", CPU, discrepancy, None, first_use_cases(1))
-    with monkeypatch.context() as during_capture:
-        during_capture.setattr(check, "_is_capturing", lambda: True)
-        assert not check.passes()
-    with pytest.warns(RuntimeWarning, match=message):
-        assert not check.passes()
+@interpreted
+def test_the_reference_stands_in_for_a_broken_gate_step(like_a_gpu, monkeypatch):
+    monkeypatch.setattr(gate, "sigmoid", gate.tanh)
+    tensors = torch.ones(2, 12, 9), torch.ones(2, 3, 9), torch.ones(4, 2, 3)
+    with pytest.warns(RuntimeWarning, match="Triton kernels were off by"):
+        found = dstl_ops.sa_convlstm_step(*tensors)
+    with dstl_ops.use_backend("reference"):
+        assert torch.equal(found[0], dstl_ops.sa_convlstm_step(*tensors)[0])
 
 
 @interpreted
-def test_sound_tensor_cores_pass_the_first_use_check(coarse):
-    coarse.tensor_cores.verdict = None
-    with coarse._on_device():
-        assert coarse.tensor_cores.passes()
+def test_the_check_waits_for_the_end_of_a_capture(like_a_gpu, monkeypatch):
+    monkeypatch.setattr(package, "is_capturing", lambda device: True)
+    monkeypatch.setattr(losses, "mmd", None)
+    assert_accurate(make("lmmd"), CPU)
+    assert not like_a_gpu.verdicts
 
 
 class Work(TorchDispatchMode):
@@ -194,104 +152,57 @@ class Work(TorchDispatchMode):
 
 @pytest.fixture
 def work(choose, monkeypatch):
-    """Of the last call to the back end that is no retry. No kernel runs."""
-    work = Work()
+    """No kernel runs."""
+    work, mmd = Work(), losses.mmd
 
-    def counted(method):
-        def call(problem, plan, *arguments):
-            if not plan.is_retry:
-                work.__init__()
-                with work:
-                    return method(problem, plan, *arguments)
+    def counted(*arguments):
+        with work:
+            mmd(*arguments)
 
-        return call
-
-    backend = choose(package.TritonBackend(CPU))
-    backend.tensor_cores.verdict = True
-    backend.discrepancy = counted(backend.discrepancy)
-    monkeypatch.setattr(type(package._probe), "run", work.count_launch)
+    choose(package.TritonBackend(CPU)).passes = lambda key, trial: True
+    monkeypatch.setattr(losses, "mmd", counted)
+    monkeypatch.setattr(type(losses.finish), "run", work.count_launch)
     return work
 
 
 @interpreted
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_papers_batch_takes_six_launches_for_each_layer_and_three_more(work, variant):
-    case = make(variant, 32, 32, 256)
-    case.run()
-    assert 0 < work.launches <= 3 * len(case.features) + 3
+@pytest.mark.parametrize("op", ["lmmd", "mk_mmd"])
+def test_the_papers_batch_takes_at_most_twelve_launches(work, op):
+    make(op, 32, 32, 256).run()
+    assert 0 < work.launches <= 12
 
 
 @interpreted
-def test_eight_arbitrary_scales_take_one_more_launch(work):
-    make("mk_mmd").run()
-    usual = work.launches
-    make("mk_mmd", kernel=Gaussian(scales=range(1, 9))).run()
-    assert work.launches == usual + 1
-
-
-@interpreted
-def test_narrow_rows_take_one_launch_for_all_pairs(work):
-    make("mk_mmd", 50_000, 50_000, 128).run()
-    assert work.launches == 7
-
-
-@interpreted
-@pytest.mark.parametrize("op", ["lmmd", "mk_mmd", "jmmd", "coral"])
+@pytest.mark.parametrize("op", ["lmmd", "mk_mmd"])
 def test_100_000_rows_of_80_features_take_under_300_mb(work, op):
     _, gradient = make(op, 50_000, 50_000, 80, classes=10).run()
     assert 0 < work.bytes < 300e6 - gradient.nbytes
 
 
-# Registers, stack bytes and instructions, a little above the most that Triton 3.6 or 3.8 needs.
-# A kernel that takes all 255 registers spills the rest to its stack.
-BUDGETS = {
-    "sum_pairs_fused": (255, 480, 6900),
-    "pair_forward": (255, 128, 4900),
-    "pair_gradient": (255, 352, 6600),
-    "sum_covariances": (255, 320, 4400),
-    "covariance_gradient": (192, 0, 1600),
-}
-OTHER_BUDGET = 248, 16, 4500
-PLAIN_CALLS = "plain", "cor_mmd-retry", "covariances-retry"  # which must not use tensor cores
-MAX_SHARED_BYTES = 99 << 10  # what sm_86 and sm_89 give a block
-MAX_PLAIN_SHARED_BYTES = 64 << 10  # and sm_75
+PRODUCTS = {"pair_forward", "pair_gradient", "write_distances"}
 
 
-def compile_for(capability, cache, *options):
+@pytest.mark.parametrize(
+    "gpu, calls, shared_bytes",
+    [
+        ("80", ["lmmd", "narrow", "float64"], 99 << 10),  # what sm_86 and sm_89 give a block
+        ("90", [], 227 << 10),
+        ("100", ["lmmd", "narrow"], 227 << 10),
+        ("gfx942", ["lmmd", "narrow", "test", "gate"], 64 << 10),
+    ],
+)
+def test_the_kernels_compile(tmp_path, gpu, calls, shared_bytes):
     script = Path(__file__).parent / "emulation" / "ahead_of_time.py"
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, script, str(capability), *options]
-    output = subprocess.check_output(command, env=env, text=True)
-    return [json.loads(line) for line in output.splitlines()]
-
-
-def assert_within_budget(kernel, instruction):
-    assert not kernel["has_tf32"], kernel
-    assert not kernel["has_float_atomics"], kernel
-    if kernel["name"] in BUDGETS and kernel["call"] not in PLAIN_CALLS:
-        registers, stack_bytes, instructions = BUDGETS[kernel["name"]]
-        assert kernel[instruction] > 0, kernel
-        assert kernel["shared_bytes"] <= MAX_SHARED_BYTES, kernel
-    else:
-        registers, stack_bytes, instructions = OTHER_BUDGET
-        assert kernel["HMMA"] == kernel["HGMMA"] == 0, kernel
-        assert kernel["shared_bytes"] <= MAX_PLAIN_SHARED_BYTES, kernel
-    assert kernel["registers"] <= registers, kernel
-    assert kernel["stack_bytes"] <= stack_bytes, kernel
-    assert kernel["instructions"] <= instructions, kernel
-
-
-def test_every_kernel_compiles_for_sm_90(tmp_path):
-    kernels = compile_for(90, tmp_path)
-    sources = "".join(x.read_text("utf-8") for x in Path(package.__file__).parent.rglob("*.py"))
-    assert len({kernel["name"] for kernel in kernels}) == sources.count("@kernel\n")
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, script, gpu, *calls], env=env, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
-        assert_within_budget(kernel, "HGMMA")
-
-
-def test_the_products_compile_for_sm_80(tmp_path):
-    calls = "mk_mmd-80", "half-128", "mk_mmd-512", "covariances", "cor_mmd-retry"
-    kernels = compile_for(80, tmp_path, "--calls", *calls, "--kernels", *BUDGETS)
-    assert {kernel["name"] for kernel in kernels} == set(BUDGETS)
-    for kernel in kernels:
-        assert_within_budget(kernel, "HMMA")
+        assert not kernel["has_tf32"] and not kernel["has_float_atomics"], kernel
+        assert kernel["shared_bytes"] <= shared_bytes, kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
+        assert kernel["call"] != "lmmd" or kernel["stack_bytes"] <= 64, kernel
+    # The check on first use stands for calls of any size only if no size makes a new kernel.
+    assert [x["call"] for x in kernels if x["call"] in ("lmmd", "narrow")] == ["lmmd"] * 7
+    if not calls:
+        sources = "".join(x.read_text("utf-8") for x in Path(package.__file__).parent.rglob("*.py"))
+        assert len({kernel["name"] for kernel in kernels}) == sources.count("@kernel\n")

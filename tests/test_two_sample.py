@@ -23,7 +23,7 @@ from dstl_ops.kernels import Energy, Gaussian, Laplace
 
 FIVE = Gaussian("median", (0.25, 0.5, 1, 2, 4))
 
-# The interpreter takes seconds for the default's eleven scales, and has no code of its own for them.
+# The interpreter takes seconds for the default's eleven scales, which need no code of their own.
 compiled = pytest.mark.parametrize("backend_name", [x for x in BACKENDS if x != "interpreted"])
 
 

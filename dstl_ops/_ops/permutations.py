@@ -41,7 +41,8 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
     pooled = generator.permutation(np.concatenate(moving))
     bins = [*pooled, *[rows for rows in resting if len(rows)]]
     order, starts = np.concatenate(bins), np.cumsum([0, *map(len, bins)])
-    return Bins(*map(torch.from_numpy, (order, starts, order[starts[:-1]] < n)), len(pooled))
+    rows_in_order, edges = torch.from_numpy(order), torch.from_numpy(starts)
+    return Bins(rows_in_order, edges, rows_in_order[edges[:-1]] < n, len(pooled))
 
 
 def draw_sources(bins: Bins, permutations: int, generator: np.random.Generator) -> Iterator[Tensor]:

@@ -51,7 +51,7 @@ class TensorCoreCheck:
         name: str,
         device: torch.device,
         discrepancy: Discrepancy,
-        sum_blocks: SumBlocks | None,
+        sum_blocks: SumBlocks,
         cases: Sequence[Case],
     ) -> None:
         self.name, self.device, self.cases = name, device, cases
@@ -68,21 +68,21 @@ class TensorCoreCheck:
         """Whether tensor cores may be used now. The first call waits for the device."""
         if self.verdict is None:
             # A capture allows no waiting, so its graph gets plain products.
-            if self._is_capturing():
+            if is_capturing(self.device):
                 return False
             with self._lock:
                 if self.verdict is None:
                     self._decide()
         return bool(self.verdict)
 
-    def _is_capturing(self) -> bool:
-        if self.device.type != "cuda":
-            return False
-        with torch.cuda.device(self.device):
-            return bool(torch.cuda.is_current_stream_capturing())
-
     def _decide(self) -> None:
-        fault = next(filter(None, (_find_fault(*trial) for trial in self._trials())), None)
+        faults = (
+            find_fault(
+                partial(trial, True, precision), trial(False, FLOAT32), TOLERANCES[precision]
+            )
+            for trial, precision in self._trials()
+        )
+        fault = next(filter(None, faults), None)
         self.verdict = fault is None
         if fault:
             warnings.warn(
@@ -96,28 +96,25 @@ class TensorCoreCheck:
     def _trials(self) -> Iterator[tuple[Trial, int]]:
         for case in self.cases:
             yield partial(self._loss, case), case.precision
-        if self.sum_blocks:
-            yield partial(self._block_sums, self.sum_blocks), FLOAT32
+        yield self._block_sums, FLOAT32
 
     def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
         problem, algorithm, _, width, rows = case
-        features, classes = _sample(rows, width, self.device)
+        features, classes = sample(rows, width, self.device)
         operands = NO_OPERANDS if problem.weighting == constants.BY_DOMAIN else classes
         results = [features[0].new_zeros(()), *map(torch.zeros_like, features)]
         plan = Plan(algorithm, precision, results[0].new_zeros((), dtype=torch.int32))
         self.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
         return results
 
-    def _block_sums(
-        self, sum_blocks: SumBlocks, on_tensor_cores: bool, precision: int
-    ) -> list[Tensor]:
-        features, _ = _sample(137, 70, self.device)
+    def _block_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+        features, _ = sample(137, 70, self.device)
         problem, plan = MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
         starts = torch.tensor([0, 50, 131, 137], device=self.device)
-        return [sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
+        return [self.sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
 
 
-def _sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:
+def sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:
     """Rows of three classes, one of them collapsed, with a pair of rows that nearly coincide."""
     n, m = count // 2 + 7, count - count // 2 - 7
     generator = torch.Generator().manual_seed(0)
@@ -131,12 +128,23 @@ def _sample(count: int, width: int, device: torch.device) -> tuple[Features, Ope
     return features, Operands(labels[:n].to(device), probabilities.to(device))
 
 
-def _find_fault(trial: Trial, precision: int) -> str | None:
-    expected = trial(False, FLOAT32)
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+def find_fault(
+    run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor], tolerance: float
+) -> str | None:
+    """What is wrong with the results of `run`, beyond their rounding to their own dtype."""
     try:
-        found = trial(True, precision)
+        found = run()
     except Exception as error:  # a compiler's or a driver's, which have no common class
         return f"failed to run ({error})"
-    errors = [(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)]
-    worst = float(torch.stack(errors).max())
-    return None if worst <= TOLERANCES[precision] else f"were off by {worst:.1e} in a test"
+    for x, true in zip(found, expected, strict=True):
+        relative = float((x.double() - true).norm() / true.double().norm())
+        if not relative <= tolerance + torch.finfo(x.dtype).eps:
+            return f"were off by {relative:.1e} in a test"
+    return None

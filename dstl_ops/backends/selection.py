@@ -78,11 +78,14 @@ def _load_triton(device: torch.device) -> Backend:
 
 @cache
 def _best_for(device: torch.device) -> Backend:
-    reasons = []
+    reasons: list[str] = []
     for name, device_type in DEVICE_TYPES.items():
         if device_type == device.type:
             backend = load(name, device)
             if isinstance(backend, Backend):
+                if reasons and torch.version.hip is None:
+                    message = f"dstl_ops is using its slower Triton kernels on {device}."
+                    warnings.warn(f"{message} {reasons[0]}", RuntimeWarning, stacklevel=2)
                 return backend
             reasons.append(f"{name}: {backend}.")
     if reasons:

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that is not there: `python ahead_of_time.py 80`.
+"""Compiles the Triton kernels for an absent GPU: `python ahead_of_time.py 80`, or `gfx942`.
 
 The back end makes its real launches, on tensors without memory, and Triton is told to stop after
 compiling each. Prints a line of JSON for each kernel that it compiled.
@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from dstl_ops._ops.plan import empty_results
 from dstl_ops.backends import constants as codes
 from dstl_ops.backends.interface import Kernel, Operands, Plan, Problem
-from dstl_ops.backends.triton import _probe, blocks, gate, losses
+from dstl_ops.backends.triton import blocks, gate, losses
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
@@ -33,29 +33,14 @@ def kernel(family, weights=(1.0, 1.0), **options):
 
 
 GAUSSIANS = kernel(codes.GAUSSIAN)
-LIVE = kernel(codes.GAUSSIAN, (1.0, 3.0), live=True)
 
 
-def loss(
-    kernels=(GAUSSIANS,),
-    width=512,
-    *,
-    coral=0.0,
-    pairs=codes.ALL_PAIRS,
-    algorithm=codes.TILES,
-    precision=codes.FLOAT32,
-    dtype=torch.float32,
-    on_tensor_cores=True,
-    **operands,
-):
+def loss(kernels=(GAUSSIANS,), width=512, pairs=codes.ALL_PAIRS, dtype=torch.float32, **operands):
     weighting = codes.BY_ANY_CLASS if "labels" in operands else codes.BY_DOMAIN
-    problem = Problem(weighting, pairs, kernels, 1.0, coral)
-    has_retry = coral or precision == codes.HALF_PRODUCTS
-    flag = empty(dtype=torch.int32) if has_retry else None
-    plan = Plan(algorithm, precision, flag, is_retry=precision == codes.FLOAT64)
-    features = [empty(600, width, dtype=dtype)] * 2 * max(len(kernels), 1)
+    problem = Problem(weighting, pairs, kernels, 1.0, 0.0)
+    features = [empty(600, width, dtype=dtype)] * 2 * len(kernels)
     results = empty_results(features, True)
-    losses.discrepancy(on_tensor_cores, problem, plan, features, Operands(**operands), results)
+    losses.mmd(problem, Plan(codes.TILES, codes.FLOAT32), features, Operands(**operands), results)
 
 
 def two_sample_test():
@@ -78,37 +63,25 @@ JOINT = (
     kernel(codes.LAPLACE, bandwidth=codes.TENSOR_BANDWIDTH, expects_probabilities=True),
     kernel(codes.POLYNOMIAL, bandwidth=1.0, power=3.0),
 )
-RING = {"pairs": codes.RING_PAIRS, "algorithm": codes.DIFFERENCES, "on_tensor_cores": False}
-RETRY = {"precision": codes.FLOAT64, "coral": 1.0, "on_tensor_cores": False}
 
 # Between them, these take both sides of every choice that is made at compile time.
 CALLS = {
-    "probe": lambda: _probe[1,](),
-    "lmmd-64": lambda: loss(width=64, **CLASSES),
-    "mk_mmd-80": lambda: loss(width=80),
-    "mk_mmd-128": lambda: loss(width=128),
-    "half-128": lambda: loss(width=128, precision=codes.HALF_PRODUCTS, dtype=torch.bfloat16),
-    "cor_mmd-64": lambda: loss((LIVE,), 64, coral=1.0),
-    "mk_mmd-512": loss,
-    "half-512": lambda: loss(precision=codes.HALF_PRODUCTS),
-    "coral-512": lambda: loss((), coral=1.0),
-    "covariances": lambda: loss((), coral=1.0, algorithm=codes.COVARIANCES),
+    "lmmd": lambda: loss(width=256, **CLASSES),
+    "narrow": lambda: loss(width=3, **CLASSES),
+    "half": lambda: loss((kernel(codes.RATIONAL_QUADRATIC),), dtype=torch.bfloat16),
+    "float64": lambda: loss((kernel(codes.ENERGY),), dtype=torch.float64),
     "test": two_sample_test,
     "jmmd": lambda: loss(
         JOINT, pairs=codes.DISTINCT_PAIRS, weights=ROW_WEIGHTS, bandwidths=BANDWIDTHS
     ),
-    "ring": lambda: loss((kernel(codes.RATIONAL_QUADRATIC), kernel(codes.ENERGY)), 1, **RING),
-    "plain": lambda: loss(on_tensor_cores=False, **CLASSES),
-    "cor_mmd-retry": lambda: loss((LIVE,), **RETRY),
-    "covariances-retry": lambda: loss((), algorithm=codes.COVARIANCES, **RETRY),
     "gate": lambda: gate_step(2048, torch.float16, True),
     "gate-float64": lambda: gate_step(3, torch.float64, False),
 }
 
 
-def compile_calls(capability, calls, names):
-    """Yields each call with every kernel that it is the first to need. `names` may narrow those."""
-    target = GPUTarget("cuda", capability, 32)
+def compile_calls(gpu, calls):
+    """Yields each call with every kernel that it is the first to need."""
+    target = GPUTarget("cuda", int(gpu), 32) if gpu.isdigit() else GPUTarget("hip", gpu, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -119,9 +92,8 @@ def compile_calls(capability, calls, names):
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
-        if not names or self.__name__ in names:
-            kernel = run(self, *arguments, warmup=True, **options)
-            compiled[id(kernel)] = kernel
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled[id(kernel)] = kernel
 
     triton.JITFunction.run = compile_only
     for call in calls:
@@ -131,32 +103,29 @@ def compile_calls(capability, calls, names):
 
 
 def describe(kernel):
-    with tempfile.NamedTemporaryFile() as cubin:
-        Path(cubin.name).write_bytes(kernel.asm["cubin"])
-        command = [CUOBJDUMP, "-res-usage", "-sass", cubin.name]
-        path = {"PATH": str(CUOBJDUMP.parent)}  # where it finds nvdisasm
-        dump = subprocess.check_output(command, text=True, env=path, stderr=subprocess.DEVNULL)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump).groups()
-    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?(\w+)", dump)
-    ptx = kernel.asm["ptx"]
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        stack, has_products = re.search(r"ScratchSize: (\d+)", code)[1], "v_mfma" in code
+    else:
+        with tempfile.NamedTemporaryFile() as cubin:
+            Path(cubin.name).write_bytes(kernel.asm["cubin"])
+            usage = subprocess.check_output([CUOBJDUMP, "-res-usage", cubin.name], text=True)
+        code = kernel.asm["ptx"]
+        stack, has_products = re.search(r"STACK:(\d+)", usage)[1], "mma." in code
     return {
         "name": kernel.name,
-        "registers": int(registers),
         "stack_bytes": int(stack),
         "shared_bytes": kernel.metadata.shared,
-        "instructions": len(instructions),
-        "HMMA": instructions.count("HMMA"),
-        "HGMMA": instructions.count("HGMMA"),
-        "has_tf32": ".tf32" in ptx,
-        "has_float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.b?f\d", ptx)),
+        "uses_tensor_cores": has_products,
+        "has_tf32": bool(re.search(r"[._][tx]f32", code)),
+        "has_float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.b?f\d|atomic_\w*f\d", code)),
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capability", type=int)
-    parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
-    parser.add_argument("--kernels", nargs="+", help="compile only the kernels of these names")
+    parser.add_argument("gpu")
+    parser.add_argument("calls", nargs="*", help=f"of {', '.join(CALLS)}; all by default")
     chosen = parser.parse_args()
-    for call, compiled in compile_calls(chosen.capability, chosen.calls, chosen.kernels):
+    for call, compiled in compile_calls(chosen.gpu, chosen.calls or CALLS):
         print(json.dumps({"call": call, **describe(compiled)}), flush=True)

@@ -1,7 +1,7 @@
 """Lets Triton's interpreter run the whole suite in the time that it has."""
 
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -10,8 +10,8 @@ from unittest.mock import patch
 import numpy as np
 from triton.runtime import interpreter
 
-from dstl_ops.backends.triton import TritonBackend, blocks
-from dstl_ops.backends.triton.losses.blocks import BLOCKS, Blocks
+from dstl_ops.backends.triton import TritonBackend, blocks, losses
+from dstl_ops.backends.triton.losses import prepare
 
 _patch_language, _patched_modules = interpreter._patch_lang, set()
 _find_scalar_dtype = cache(interpreter._get_np_dtype)
@@ -53,10 +53,6 @@ def _truncating_dot(left, right, total, *options):
 
 _builder.create_dot = _truncating_dot
 
-COARSE_BLOCKS = Blocks(
-    128, 128, 256, 256, warps=4, moment_entries=1 << 14, rows=128, chunk=256, panel_rows=512
-)
-
 
 class InterpretedTritonBackend(TritonBackend):
     @contextmanager
@@ -73,13 +69,15 @@ class CoarseTritonBackend(InterpretedTritonBackend):
     test_triton.py runs the blocks that a GPU gets.
     """
 
-    cheap_float64_products = 2.0**16
+    def passes(self, key, trial):
+        return True  # so that the suite never tests the reference in its place
 
     @contextmanager
     def _on_device(self):
-        with (
-            super()._on_device(),
-            patch.dict(BLOCKS, dict.fromkeys(BLOCKS, COARSE_BLOCKS)),
-            patch.object(blocks, "TILE", 512),
-        ):
+        with super()._on_device(), ExitStack() as stack:
+            sizes = {"TILE": 128, "SLAB": 128, "PANEL_ROWS": 512, "FINISHED_ROWS": 128}
+            sizes |= {"BAND": 128, "PACKED_ROWS": 128}
+            for module in blocks, losses, prepare:
+                for name in sizes.keys() & vars(module):
+                    stack.enter_context(patch.object(module, name, sizes[name]))
             yield

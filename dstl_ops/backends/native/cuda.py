@@ -27,7 +27,7 @@ MIN_HALF_PRODUCTS = 2**31
 
 class CudaBackend(NativeBackend):
     def __init__(self, device: torch.device) -> None:
-        module = import_extension("_cuda", "reinstall dstl_ops with nvcc on the PATH")
+        module = import_extension("_cuda", "reinstall dstl_ops with DSTL_OPS_CUDA=1")
         require_nvidia_gpu()
         self.index = torch.cuda.current_device() if device.index is None else device.index
         try:

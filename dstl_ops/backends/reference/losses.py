@@ -94,12 +94,15 @@ def mmd(problem: Problem, features: Features, operands: Operands) -> Tensor:
     total = weights.new_zeros(())
     for each in blocks:
         total = total + evaluate(each)
-    # A product with the energy kernel is not positive definite, nor need a polynomial be.
-    is_a_norm = problem.pairs == ALL_PAIRS and all(
+    return _not_below_zero(total) if is_a_norm(problem) else total
+
+
+def is_a_norm(problem: Problem) -> bool:
+    """A product with the energy kernel is not positive definite, nor need a polynomial be."""
+    return problem.pairs == ALL_PAIRS and all(
         len(problem.kernels) == 1 if spec.family == constants.ENERGY else spec.offset >= 0
         for spec in problem.kernels
     )
-    return _not_below_zero(total) if is_a_norm else total
 
 
 def row_blocks(features: Features, scales: int = 0) -> list[slice]:
@@ -146,7 +149,7 @@ def scale_rows(
     spread = (stack - stack[0]).detach().abs().amax()
     unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
     z = stack / unit
-    mean = 2 * _centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
+    mean = 2 * centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
     mean = torch.where(spread > 0, mean if spec.live else mean.detach(), 1)
     if spec.bandwidth == constants.MEDIAN_BANDWIDTH:
         blocks = median_blocks(z[:1], z[1:])
@@ -193,7 +196,7 @@ def pair_weights(problem: Problem, source: Tensor, m: int, operands: Operands) -
 
 def coral(source: Tensor, target: Tensor) -> Tensor:
     """‖C_source − C_target‖² / (4d²), through whichever matrices are smaller."""
-    a, b = (_centred(x) / math.sqrt(len(x) - 1) for x in (source, target))
+    a, b = (centred(x) / math.sqrt(len(x) - 1) for x in (source, target))
     width = a.shape[1]
     if width <= len(a) + len(b):
         return ((a.T @ a - b.T @ b) / (2 * width)).square().sum()
@@ -201,7 +204,7 @@ def coral(source: Tensor, target: Tensor) -> Tensor:
     return _not_below_zero(aa + bb - 2 * ab)
 
 
-def _centred(x: Tensor) -> Tensor:
+def centred(x: Tensor) -> Tensor:
     offsets = x - x[0].detach()  # so that equal rows give exactly 0
     return offsets - offsets.mean(0)
 

@@ -1,5 +1,13 @@
-"""The Triton back end, for GPUs on which the CUDA extension is missing or cannot run."""
+"""The Triton back end, for AMD GPUs and for those on which the CUDA extension cannot run.
 
+Triton compiles a kernel when it is first needed, on machines that no test has seen. So each kind
+of call is first tried on a small input. If that fails or is wrong, the reference serves such calls.
+"""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,74 +15,80 @@ import torch
 import triton
 from torch import Tensor
 
-from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, TILES
-from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
-from ..interface import Backend, Features, Operands, Plan, Problem, UnavailableError
-from ..native.cuda import require_nvidia_gpu
-from . import blocks, gate, losses
-from .language import kernel
+from ..constants import FLOAT32, RING_PAIRS
+from ..first_use import TOLERANCES, find_fault, is_capturing
+from ..interface import (
+    Backend,
+    Features,
+    Operands,
+    Plan,
+    Problem,
+    UnavailableError,
+    accumulation_dtype,
+)
+from ..reference import REFERENCE
+from . import blocks, gate, losses, trials
+from .language import block_for
 
-
-@kernel
-def _probe() -> None:
-    pass
-
-
-IS_INTERPRETED = not isinstance(_probe, triton.JITFunction)
-# Narrow rows take the fused pass, and wide rows take panels.
-FIRST_USE_CASES = [
-    Case(LMMD, TILES, FLOAT32, 70),
-    Case(MMD, TILES, FLOAT32, 150),
-    Case(MMD, TILES, HALF_PRODUCTS, 70),
-    Case(MMD, TILES, HALF_PRODUCTS, 150),
-    Case(CORAL, COVARIANCES, FLOAT32, 70),
-]
+IS_INTERPRETED = not isinstance(losses.finish, triton.JITFunction)
+# Runs a small case, with our kernels or else with the reference.
+Trial = Callable[[bool], Sequence[Tensor]]
 
 
 class TritonBackend(Backend):
-    cheap_float64_products = 2.0**26
+    cheap_float64_products = float("inf")  # CORAL is the reference's, and so needs no retry
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.verdicts: dict[Hashable, bool] = {}
+        self._lock = threading.Lock()
         if not (IS_INTERPRETED and device.type == "cpu"):
             self._require_gpu()
-        self.tensor_cores = TensorCoreCheck(
-            "Triton", device, losses.discrepancy, None, FIRST_USE_CASES
-        )
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-            self.tensor_cores.verdict = False
-        else:
-            # An estimate of where single products save more than their idle retry's launches cost.
-            self.min_half_products = 2.0**33
 
     def _require_gpu(self) -> None:
-        device = self.device
-        if device.type != "cuda":
+        if self.device.type != "cuda":
             raise UnavailableError(
-                f"it takes cuda tensors, but got {device}. Set TRITON_INTERPRET=1 before Python "
-                "starts to interpret its kernels, slowly, on the CPU"
+                f"it takes cuda tensors, but got {self.device}. Set TRITON_INTERPRET=1 before "
+                "Python starts to interpret its kernels, slowly, on the CPU"
             )
-        require_nvidia_gpu()
-        try:
-            with self._on_device():
-                _probe[1,]()
-        except Exception as error:  # Triton's failures have no common class
-            raise UnavailableError(
-                f"Triton {triton.__version__} cannot launch a kernel ({error}): it needs a C "
-                "compiler, Python's headers, and a GPU and driver that it supports"
-            ) from None
+        if not torch.cuda.is_available():
+            raise UnavailableError("torch finds no GPU")
 
     def describe(self) -> str:
         where = "interpreted" if IS_INTERPRETED else torch.cuda.get_device_name(self.device)
         return f"Triton {triton.__version__}, {where}"
 
-    def tiling_signature(self) -> object:
-        with self._on_device():
-            return self.describe(), self.tensor_cores.passes()
-
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current stream of the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def passes(self, key: Hashable, trial: Trial) -> bool:
+        """Whether the kernels of this key may run. A key's first call waits for the device."""
+        if key not in self.verdicts:
+            if is_capturing(self.device):  # which allows no waiting
+                return False
+            with self._lock:
+                if key not in self.verdicts:
+                    self._decide(key, trial)
+        return self.verdicts[key]
+
+    def _decide(self, key: Hashable, trial: Trial) -> None:
+        if not self.verdicts and not IS_INTERPRETED:
+            print(
+                "dstl_ops: Triton compiles each kind of call once, in a few seconds",
+                file=sys.stderr,
+            )
+        with torch.autocast(self.device.type, enabled=False):
+            fault = find_fault(lambda: trial(True), trial(False), TOLERANCES[FLOAT32])
+        self.verdicts[key] = fault is None
+        if fault:
+            warnings.warn(
+                f"dstl_ops serves this kind of call with its slow reference code on {self.device}, "
+                f"because its Triton kernels {fault}. Triton needs a C compiler, Python's "
+                "headers, and a GPU and driver that it supports",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def discrepancy(
         self,
@@ -84,25 +98,55 @@ class TritonBackend(Backend):
         operands: Operands,
         results: list[Tensor],
     ) -> None:
-        with self._on_device():
-            on_tensor_cores = self.tensor_cores.allows(plan)
-            losses.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
+        def trial(is_ours: bool) -> list[Tensor]:
+            small, rows, own = trials.like_loss(problem, features, operands)
+            dtype = accumulation_dtype(rows[0].dtype)
+            found = [torch.empty_like(x, dtype=dtype) for x in (results[0], *rows)][: len(results)]
+            (losses.mmd if is_ours else REFERENCE.discrepancy)(
+                small, Plan(*plan[:2]), rows, own, found
+            )
+            return found
 
-    def sum_blocks(self, *arguments: Any) -> Tensor:
+        # CORAL is plain matrix products, and the linear estimator has few pairs.
+        is_ours = not problem.coral_weight and bool(problem.kernels) and problem.pairs != RING_PAIRS
         with self._on_device():
-            return blocks.sum_blocks(*arguments)
+            key = trials.loss_key(problem, features, operands), len(results)
+            if is_ours and self.passes(key, trial):
+                losses.mmd(problem, plan, features, operands, results)
+            elif plan.rank == 0:
+                REFERENCE.discrepancy(problem, plan, features, operands, results)
 
-    def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        with self._on_device():
-            return gate.forward(gates, cell, weight)
+    def sum_blocks(
+        self, problem: Problem, plan: Plan, features: Features, operands: Operands, starts: Tensor
+    ) -> Tensor:
+        def trial(is_ours: bool) -> list[Tensor]:
+            small, rows, own = trials.like_loss(problem, features, operands)
+            run = blocks.sum_blocks if is_ours else REFERENCE.sum_blocks
+            sums = run(small, Plan(*plan[:2]), rows, own, starts.new_tensor([0, 45, 90, 135, 137]))
+            # These blocks have as many pairs, so whatever was taken from K drops out.
+            return [sums[:, 0, 1] - sums[:, 1, 2], sums[:, 0, 0] - sums[:, 2, 2]]
 
-    def step_backward(
-        self,
-        gates: Tensor,
-        cell: Tensor,
-        weight: Tensor,
-        hidden_gradient: Tensor,
-        cell_gradient: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
         with self._on_device():
-            return gate.backward(gates, cell, weight, hidden_gradient, cell_gradient)
+            is_ours = self.passes(("blocks", trials.loss_key(problem, features, operands)), trial)
+            return (blocks.sum_blocks if is_ours else REFERENCE.sum_blocks)(
+                problem, plan, features, operands, starts
+            )
+
+    def step_forward(self, *tensors: Tensor) -> Any:
+        return self._step(gate.forward, REFERENCE.step_forward, tensors)
+
+    def step_backward(self, *tensors: Any) -> Any:
+        return self._step(gate.backward, REFERENCE.step_backward, tensors)
+
+    def _step(
+        self, ours: Callable[..., Any], reference: Callable[..., Any], tensors: Sequence[Any]
+    ) -> Any:
+        def trial(is_ours: bool) -> Any:
+            return (ours if is_ours else reference)(*trials.like_step(*tensors))
+
+        key = (
+            block_for(tensors[1].shape[2], gate.MAX_BLOCK),
+            *[x if x is None else x.dtype for x in tensors],
+        )
+        with self._on_device():
+            return (ours if self.passes(key, trial) else reference)(*tensors)

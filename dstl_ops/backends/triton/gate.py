@@ -18,7 +18,7 @@ from .language import block_for, ceil_div, inline, kernel, load_wide, round_up
 MEAN, MAX, ARGMAX, MASK, LOGIT_GRADIENT, MEAN_GRADIENT, MAX_GRADIENT, STRIP_ROWS = map(
     tl.constexpr, range(0, 32, 4)
 )
-MAX_PROGRAMS = 1024
+MAX_PROGRAMS, MAX_BLOCK = 1024, 128
 
 
 def forward(gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def _launch(gates: Tensor, cell: Tensor, weight: Tensor, *others: Tensor | None)
     reach = min(taps // 2, length - 1)
     # Backward needs the gradient of its neighbours' masks, and those need their own neighbours.
     margin = 2 * reach if is_backward else reach
-    block = block_for(length, 128)
+    block = block_for(length, MAX_BLOCK)
     # A tile and its margins fill whole blocks, and the margins at most double the work.
     tile = length if length <= block else round_up(4 * margin + 1, block) - 2 * margin
     span = tile + 2 * margin

@@ -79,9 +79,25 @@ def stacked_rows(
 
 
 @inline
-def add_to(pointers: tl.tensor, values: tl.tensor) -> None:
-    """For memory that no other program of this launch touches."""
-    tl.store(pointers, tl.load(pointers) + values)
+def row_at(position: tl.tensor, n: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The rows in an order that alternates between the n source rows and the others.
+
+    The domains' terms nearly cancel, so a running sum then stays small, and so does its rounding.
+    With n = 0 the order is kept.
+    """
+    position = position.to(tl.int64)
+    before = position * n // rows
+    return tl.where((position + 1) * n // rows > before, before, n + position - before)
+
+
+@inline
+def sum_array(values: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of float64 values that an earlier launch wrote, in a fixed order."""
+    sums = tl.full((256,), 0, tl.float64)
+    for first in range(0, count, 256):
+        i = first + tl.arange(0, 256)
+        sums += tl.load(values + i, i < count, 0.0)
+    return tl.sum(sums)
 
 
 @inline

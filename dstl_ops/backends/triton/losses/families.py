@@ -5,17 +5,18 @@ go into the scalar. To add a family, define its function and name it in `evaluat
 """
 
 import math
+from functools import cache
 
+import torch
 import triton.language as tl
+from torch import Tensor
 
 from ... import constants as shared
-from ..language import inline
-from .layout import COMPONENT_TABLE, COMPONENTS, OFFSET, POWER
+from ..language import inline, saturate
 
 GAUSSIAN, LAPLACE = map(tl.constexpr, (shared.GAUSSIAN, shared.LAPLACE))
 RATIONAL_QUADRATIC = tl.constexpr(shared.RATIONAL_QUADRATIC)
 ENERGY, POLYNOMIAL = map(tl.constexpr, (shared.ENERGY, shared.POLYNOMIAL))
-NO_FAMILY = tl.constexpr(-1)  # for CORAL alone
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -89,22 +90,47 @@ def evaluate_term(
 
 
 @inline
-def evaluate_kernel(
-    distance: tl.tensor, constants: tl.tensor, family: tl.constexpr
+def evaluate_component(
+    distance: tl.tensor, component: tl.tensor, inverse_bandwidth: tl.tensor, family: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One layer's K, and its slope in the layer's gradient unit."""
-    power, offset = tl.load(constants + POWER), tl.load(constants + OFFSET)
+    """f and −f′ for one row of `component_table`."""
+    rate = saturate(tl.load(component) * inverse_bandwidth, distance.dtype)
+    power, offset = tl.load(component + 3).to(rate.dtype), tl.load(component + 4).to(rate.dtype)
+    return evaluate_term(distance, rate, power, offset, family)
+
+
+@inline
+def evaluate_kernel(
+    distance: tl.tensor,
+    table: tl.tensor,
+    components: tl.tensor,
+    inverse_bandwidth: tl.tensor,
+    family: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One layer's K, and its slope in multiples of the inverse bandwidth."""
     value = tl.full(distance.shape, 0, distance.dtype)
     slope = value
-    component = constants + COMPONENT_TABLE
-    for _ in range(tl.load(constants + COMPONENTS).to(tl.int32)):
-        rate = tl.load(component)
-        term, term_slope = evaluate_term(distance, rate, power, offset, family)
-        value += term * tl.load(component + 1)
-        slope += term_slope * tl.load(component + 2)
-        component += 3
-    if family != ENERGY and family != POLYNOMIAL:
-        # Equal rows must add exactly nothing. The rounded weights may miss a sum of 1, and a large
-        # slope would leave its rounding error in the gradient, although r_i − r_j is 0.
-        value, slope = tl.where(distance == 0, 1.0, value), tl.where(distance == 0, 0.0, slope)
+    for u in range(components):
+        term, term_slope = evaluate_component(distance, table + 5 * u, inverse_bandwidth, family)
+        value += term * tl.load(table + 5 * u + 1).to(value.dtype)
+        slope += term_slope * tl.load(table + 5 * u + 2).to(value.dtype)
+    if family != POLYNOMIAL:
+        # Equal rows add only rounding to the gradient, and their slope could dwarf all others.
+        slope = tl.where(distance == 0, 0.0, slope)
     return value, slope
+
+
+@cache
+def component_table(
+    scales: tuple[float, ...],
+    weights: tuple[float, ...],
+    power: float,
+    offset: float,
+    device: torch.device,
+) -> Tensor:
+    """A row for each scale. It is kept for good, since a CUDA graph may hold its address."""
+    shares = [weight / sum(weights) for weight in weights]
+    rows = [
+        (1 / x, share, share / x, power, offset) for x, share in zip(scales, shares, strict=True)
+    ]
+    return torch.tensor(rows, dtype=torch.float64, device=device)

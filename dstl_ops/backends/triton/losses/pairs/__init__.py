@@ -1,1 +1,0 @@
-"""Sums over pairs of rows. csrc/common/pair.h explains their terms."""
