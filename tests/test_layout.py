@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that a reader relies on."""
+"""The rules of docs/internals/architecture.md that a reader relies on."""
 
 import ast
 import re

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from ...backends.convlstm import ConvLstmArgs
 from ...backends.interface import Backend, accumulation_dtype
+from ...backends.reference import REFERENCE
 from ...backends.reference import convlstm as reference
 from ...backends.selection import select
 from ...backends.torch_compat import bare_apply
 from .routing import (
     Gradients,
-    Routes,
-    call,
+    choose_backend,
     define_operator,
+    needs_gradient,
     needs_operator,
     needs_reference_backward,
+    operator_needs_gradient,
     reference_backward,
     saveable,
 )
@@ -29,9 +31,17 @@ _TENSORS = _FIELDS - 1
 
 def layer(args: ConvLstmArgs) -> tuple[Tensor, Tensor]:
     """The hidden state of every step, and the last cell."""
-    if args.input.shape[0] == 0:
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    backend = choose_backend(tensors) if args.input.shape[0] != 0 else REFERENCE
+    if backend is REFERENCE:
         return reference.layer(args)
-    results = call(_ROUTES, [x for x in args if isinstance(x, Tensor)], args)
+    if backend is None:
+        with_tape = operator_needs_gradient(tensors)
+        results = torch.ops.dstl_ops.sequence_forward.default(*args, with_tape)
+    elif needs_gradient(tensors):
+        results = _apply(backend, *args, True)
+    else:
+        results = backend.layer_forward(args, False)
     return results[0], results[1]
 
 
@@ -102,12 +112,6 @@ class _Layer(torch.autograd.Function):
 
 
 _apply = bare_apply(_Layer)
-_ROUTES = Routes(
-    reference.layer,
-    lambda with_tape, args: torch.ops.dstl_ops.sequence_forward.default(*args, with_tape),
-    lambda backend, args: _apply(backend, *args, True),
-    lambda backend, args: backend.layer_forward(args, False),
-)
 
 _LAYER = (
     "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor bias, Tensor attention,"

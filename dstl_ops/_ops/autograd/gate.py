@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from ...backends.interface import Backend, accumulation_dtype
+from ...backends.reference import REFERENCE
 from ...backends.reference import convlstm as reference
 from ...backends.selection import select
 from ...backends.torch_compat import bare_apply
 from .routing import (
     Gradients,
-    Routes,
-    call,
+    choose_backend,
     define_operator,
+    needs_gradient,
     needs_operator,
     needs_reference_backward,
     reference_backward,
@@ -40,9 +41,15 @@ def _promoted(gates: Tensor, cell: Tensor, weight: Tensor, *upstream: Any) -> tu
 def step(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     """From the gates, the cell and the attention's weight to the hidden state and the next cell."""
     inputs = _promoted(*inputs)
-    hidden, cell = (
-        call(_ROUTES, inputs, *inputs) if inputs[0].shape[0] != 0 else reference.step(*inputs)
-    )
+    backend = choose_backend(inputs) if inputs[0].shape[0] != 0 else REFERENCE
+    if backend is None:
+        hidden, cell = torch.ops.dstl_ops.step_forward.default(*inputs)
+    elif backend is REFERENCE:
+        hidden, cell = reference.step(*inputs)
+    elif needs_gradient(inputs):
+        hidden, cell = _apply(backend, *inputs)
+    else:
+        hidden, cell = backend.step_forward(*inputs)
     return hidden, cell
 
 
@@ -79,12 +86,7 @@ class _Step(torch.autograd.Function):
         return None, *_backward(ctx, hidden, cell, ctx.backend)
 
 
-_ROUTES = Routes(
-    reference.step,
-    lambda _, *inputs: torch.ops.dstl_ops.step_forward.default(*inputs),
-    bare_apply(_Step),
-    lambda backend, *inputs: backend.step_forward(*inputs),
-)
+_apply = bare_apply(_Step)
 
 _INPUTS = "Tensor gates, Tensor cell, Tensor weight"
 define_operator(

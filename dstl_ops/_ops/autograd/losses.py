@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...backends import constants
 from ...backends.interface import NO_OPERANDS, Backend, Features, Kernel, Operands, Problem
+from ...backends.reference import REFERENCE
 from ...backends.reference import losses as reference
 from ...backends.selection import select
 from ...backends.torch_compat import (
@@ -22,10 +23,11 @@ from ..plan import empty_results, evaluate, is_radial
 from ..problem import Setting, geometric_scales, terms_of
 from .routing import (
     Gradients,
-    Routes,
-    call,
+    choose_backend,
     define_operator,
     describe_route,
+    needs_gradient,
+    operator_needs_gradient,
     reference_backward,
     saveable,
 )
@@ -87,7 +89,14 @@ def _with_operands(
 
 def _call(problem: Problem, operands: Operands, features: Features, team: Backend | None) -> Tensor:
     tensors = [*features, *[x for x in operands if x is not None]]
-    loss: Tensor = call(_ROUTES, tensors, problem, operands, *features, backend=team)
+    backend = choose_backend(tensors, team)
+    if backend is None:
+        return _call_operator(operator_needs_gradient(tensors), problem, operands, *features)[0]
+    if backend is REFERENCE:
+        return reference.discrepancy(problem, features, operands)
+    if not needs_gradient(tensors):
+        return evaluate(backend, problem, features, operands, False)[0]
+    loss: Tensor = _apply(backend, problem, operands, *features)
     return loss
 
 
@@ -152,6 +161,9 @@ class _Discrepancy(torch.autograd.Function):
         return None, None, None, *gradients
 
 
+_apply = bare_apply(_Discrepancy)
+
+
 def _call_operator(
     with_gradient: bool, problem: Problem, operands: Operands, *features: Tensor
 ) -> list[Tensor]:
@@ -175,14 +187,6 @@ def _call_operator(
         operands.bandwidths,
     )
     return results
-
-
-_ROUTES = Routes(
-    lambda problem, operands, *features: reference.discrepancy(problem, features, operands),
-    lambda *arguments: _call_operator(*arguments)[0],
-    bare_apply(_Discrepancy),
-    lambda backend, problem, operands, *x: evaluate(backend, problem, x, operands, False)[0],
-)
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Problem, Features, Operands, bool]:

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,33 +23,19 @@ Gradients = tuple[Tensor | None, ...]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-class Routes(NamedTuple):
-    """One op's entry on each route. Each takes the op's arguments, after those named here."""
-
-    reference: Callable[..., Any]
-    operator: Callable[..., Any]  # whether a gradient is needed
-    with_gradient: Callable[..., Any]  # the back end
-    without_gradient: Callable[..., Any]  # the back end
-
-
-def call(
-    routes: Routes, tensors: Sequence[Tensor], *arguments: Any, backend: Backend | None = None
-) -> Any:
-    """Runs an op on `arguments`, which hold these `tensors`. `backend` overrides the usual one."""
+def choose_backend(tensors: Sequence[Tensor], team: Backend | None = None) -> Backend | None:
+    """The back end for a call on these tensors, or None if it must go through the operator."""
     if torch_compat.under_function_transform() or torch_compat.under_forward_ad():
-        return routes.reference(*arguments)
+        return REFERENCE
     if needs_operator(tensors):
-        if torch.onnx.is_in_onnx_export():
-            return routes.reference(*arguments)
-        # torch.jit.trace checks its graph against one traced under no_grad.
-        is_traced = not torch.compiler.is_compiling() and torch_compat.under_jit_trace()
-        return routes.operator(needs_gradient(tensors) and not is_traced, *arguments)
-    backend = backend or select(tensors[0].device)
-    if backend is REFERENCE:
-        return routes.reference(*arguments)
-    if needs_gradient(tensors):
-        return routes.with_gradient(backend, *arguments)
-    return routes.without_gradient(backend, *arguments)
+        return REFERENCE if torch.onnx.is_in_onnx_export() else None
+    return team or select(tensors[0].device)
+
+
+def operator_needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    """torch.jit.trace checks its graph against one traced under no_grad, so it must not ask."""
+    is_traced = not torch.compiler.is_compiling() and torch_compat.under_jit_trace()
+    return needs_gradient(tensors) and not is_traced
 
 
 def describe_route(tensors: Sequence[Tensor]) -> list[bool]:
