@@ -63,10 +63,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(CMAKE_CUDA_COMPILER)
-  # Machine code runs on later GPUs of its own major version, and the PTX on all later ones.
+  # Machine code runs on later GPUs of its own major version, and sm_90's PTX on all later ones.
   # CMake's own variable CUDAARCHS overrides the list.
   if(NOT DEFINED ENV{CUDAARCHS} AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_gpus)
+    if(known_gpus MATCHES sm_120)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+    endif()
   endif()
   enable_language(CUDA)
   file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)

@@ -6,7 +6,8 @@ BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt dstl_ops/backends/constan
 
 .PHONY: demo test lint sanitize bench-warm bench gpu
 
-demo: .venv/installed
+# The install for the tests serves the demo too, if it is there.
+demo: $(or $(wildcard .venv/installed),.venv/installed-for-demo)
 	$(BIN)/dstl demo --out runs/demo
 
 # The workers share the cores, so a test gets more threads only by asking, and those do not spin.
@@ -41,4 +42,10 @@ gpu:
 .venv/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[test,bench,lint]"
+	touch $@
+
+# Without a GPU the demo has no use for the CUDA extension, which takes minutes to compile.
+.venv/installed-for-demo: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	command -v nvidia-smi || export DSTL_OPS_CUDA=0; $(BIN)/pip install --editable ".[models]"
 	touch $@
