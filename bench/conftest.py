@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import machine, results
 from harness.race import Contender, race
+from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 
@@ -48,7 +49,7 @@ def fresh_start() -> None:
 
 
 @pytest.fixture
-def measure(request: pytest.FixtureRequest) -> Callable[..., None]:
+def measure(request: pytest.FixtureRequest, benchmark: BenchmarkFixture) -> Callable[..., None]:
     """Races the contenders and saves the row. The test then fails if any of them did."""
     options = request.config.option
     op = next(request.node.iter_markers("row")).args[0]
@@ -68,7 +69,8 @@ def measure(request: pytest.FixtureRequest) -> Callable[..., None]:
                 if contender.compiles:
                     contender.step()
             return
-        timings, failures = race(contenders, truth())
+        benchmark.group = f"{op}, {kind}, {shape}"
+        timings, failures = race(benchmark, contenders, truth())
         failures += judge(timings)
         results.append(
             options.results, results.Row(op, kind, shape, device, timings, failures, work)

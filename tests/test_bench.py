@@ -1,5 +1,6 @@
 """The benchmarks' harness keeps what it has when a run is cut short or a contender fails."""
 
+import json
 import os
 import subprocess
 import sys
@@ -96,7 +97,8 @@ def test_a_subset_is_merged_unless_it_comes_from_another_machine(save, report):
     assert "| first |" not in page and "| second | **7.0×** |" in page
 
 
-def test_contenders_take_turns_and_one_that_raises_loses_only_itself(bench, monkeypatch):
+def test_contenders_take_turns_and_one_that_raises_loses_only_itself(bench, monkeypatch, benchmark):
+    benchmark._add_stats = lambda record: None  # no table for this
     race = bench("harness.race")
     monkeypatch.setattr(race, "TURN_SECONDS", 1e-12)
     monkeypatch.setattr(race, "LEAST_SECONDS", 0)
@@ -113,10 +115,26 @@ def test_contenders_take_turns_and_one_that_raises_loses_only_itself(bench, monk
         return race.Contender(step, "rival")
 
     field = {"a": contender("a", 2.0), "b": contender("b", 2.5), "c": contender("c", 2.0)}
-    timings, failures = race.race(field, [torch.full((3,), 2.0, dtype=torch.float64)])
+    timings, failures = race.race(benchmark, field, [torch.full((3,), 2.0, dtype=torch.float64)])
     assert "".join(calls) == "abc" + "abc" + "ab" * (race.LEAST_TURNS - 1)
     assert {name: x.error for name, x in timings.items()} == {"a": 0, "b": pytest.approx(0.25)}
     assert failures == ["c raised RuntimeError('out of memory')"]
+
+
+def test_pytest_benchmark_saves_and_compares_each_contender(tmp_path):
+    """A real row, less the contenders that would have to compile."""
+    (tmp_path / "no_compiler.py").write_text("import torch\ntorch.compile = lambda f, **_: f\n")
+    command = [sys.executable, "-m", "pytest", BENCH / "test_mmd_test.py", "-k", "200x200x10x"]
+    command += ["-p", "no_compiler", "--results=rows", "-p", "no:cacheprovider"]
+    env = {k: v for k, v in os.environ.items() if "XDIST" not in k} | {"PYTHONPATH": str(tmp_path)}
+    for options in ["--benchmark-save=old"], ["--benchmark-compare", "--benchmark-json=new"]:
+        table = subprocess.check_output([*command, *options], cwd=tmp_path, env=env, text=True)
+    assert "dstl_ops (0001_old)" in table and "eager (NOW)" in table
+    entries = {x["name"]: x for x in json.loads((tmp_path / "new").read_text())["benchmarks"]}
+    row = json.loads((tmp_path / "rows").read_text("utf-8").splitlines()[-1])
+    for name in "dstl_ops", "eager":
+        assert entries[name]["group"].startswith("mmd_test, random")
+        assert entries[name]["stats"]["median"] == row["timings"][name]["seconds"] > 0
 
 
 STAGE = """

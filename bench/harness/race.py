@@ -1,14 +1,15 @@
 """Times the contenders of one row in turns, so that a busy moment slows them all alike."""
 
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from statistics import median
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+from pytest_benchmark.stats import Metadata
 from torch import Tensor
 
 from . import machine
@@ -38,31 +39,46 @@ class Contender:
 
 @dataclass
 class _Entry:
-    contender: Contender
-    error: float | None = None
-    samples: list[float] = field(default_factory=list)
-    turns: int = 0
-    spent: float = 0.0
+    """A contender's line in pytest-benchmark's table. The plugin times each of its turns."""
 
-    def call(self) -> float:
-        start = time.perf_counter()
+    contender: Contender
+    fixture: BenchmarkFixture
+    error: float | None = None
+    record: Metadata | None = None
+    turns: int = 0
+
+    def call(self) -> None:
         self.contender.step()
         machine.synchronize()
-        return time.perf_counter() - start
 
     def take_turn(self) -> None:
-        end = self.spent + TURN_SECONDS
-        samples = []
-        while self.spent < end:
-            samples.append(self.call())
-            self.spent += samples[-1]
+        turn, rounds = copy(self.fixture), 1  # a fixture can be used only once
+        if self.record:
+            rounds = max(1, int(TURN_SECONDS / min(self.record.stats.data)))
+            turn._add_stats = lambda record: None  # later turns join the first one's line
         # The first of several calls finds the caches as the previous contender left them.
-        self.samples += samples[1:] or samples
+        turn.pedantic(self.call, rounds=rounds, warmup_rounds=int(rounds > 1))
+        if self.record:
+            self.record.stats.data += turn.stats.stats.data
+        else:
+            self.record = turn.stats
         self.turns += 1
 
     def is_done(self) -> bool:
-        has_enough = self.turns >= LEAST_TURNS and self.spent >= LEAST_SECONDS
-        return has_enough or self.spent >= MOST_SECONDS
+        spent = sum(self.record.stats.data) if self.record else 0
+        return (self.turns >= LEAST_TURNS and spent >= LEAST_SECONDS) or spent >= MOST_SECONDS
+
+    def timing(self, peak_bytes: int | None) -> Timing:
+        found = Timing(self.contender.role, self.record.stats.median, self.error, peak_bytes)
+        self.record.extra_info.update(role=found.role, error=self.error, peak_bytes=peak_bytes)
+        return found
+
+
+def _fixture_for(name: str, row: BenchmarkFixture) -> BenchmarkFixture:
+    own = copy(row)
+    own.name, own.fullname, own.params, own.extra_info = name, f"{row.fullname}::{name}", None, {}
+    own.disabled = False  # which xdist sets, though gpu.sh times with a single worker
+    return own
 
 
 def compiled(function: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
@@ -88,10 +104,10 @@ def errors_above(bound: Callable[[Timing], float | None], timings: dict[str, Tim
 
 
 def race(
-    contenders: dict[str, Contender], truth: Sequence[Tensor] | None
+    benchmark: BenchmarkFixture, contenders: dict[str, Contender], truth: Sequence[Tensor] | None
 ) -> tuple[dict[str, Timing], list[str]]:
     """Each contender's median time and error, and a line for each one that raised."""
-    entries = {name: _Entry(contender) for name, contender in contenders.items()}
+    entries = {name: _Entry(x, _fixture_for(name, benchmark)) for name, x in contenders.items()}
     timings, failures = {}, []
 
     @contextmanager
@@ -101,13 +117,13 @@ def race(
         except Exception as error:
             traceback.print_exc()
             failures.append(f"{name} raised {error!r:.200}")
-            del entries[name]
+            if record := entries.pop(name).record:
+                record.fixture.has_error = True
 
     for name, entry in list(entries.items()):
         with dropping_on_error(name):
             if entry.contender.runs_once:
-                memory = machine.peak_bytes(entry.take_turn)
-                timings[name] = Timing(entry.contender.role, median(entry.samples), None, memory)
+                timings[name] = entry.timing(machine.peak_bytes(entry.take_turn))
                 del entries[name]
                 continue
             if truth is not None and entry.contender.is_comparable:
@@ -126,5 +142,5 @@ def race(
         with dropping_on_error(name):
             contender = entry.contender
             memory = machine.peak_bytes(contender.step) if contender.shows_memory else None
-            timings[name] = Timing(contender.role, median(entry.samples), entry.error, memory)
+            timings[name] = entry.timing(memory)
     return timings, failures
