@@ -3,11 +3,13 @@
 from . import kernels, nn
 from .backends.selection import use_backend
 from .coral import cor_mmd, coral
+from .drift import DriftMonitor
 from .gate import sa_convlstm_step
 from .mmd import jmmd, lmmd, mk_mmd
 from .two_sample import mmd_test
 
 __all__ = [
+    "DriftMonitor",
     "cor_mmd",
     "coral",
     "jmmd",

@@ -6,7 +6,7 @@ permutation of the bins then has its MMD² from those sums alone.
 
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ._ops.permutations import (
     Bins,
     combined_p_value,
     cut_into_bins,
-    draw_sources,
+    draw_labellings,
     rounding_bounds,
     statistics,
 )
@@ -42,6 +42,8 @@ MAX_PERMUTATIONS, MAX_KERNELS = 10_000_000, 32
 # A long pass is cut into steps of about this many multiplications, between which Python runs.
 STEP_PRODUCTS = 4e11
 
+Kernels = KernelChoice | Sequence[KernelChoice] | None
+
 
 class MMDTest(NamedTuple):
     statistic: float
@@ -57,7 +59,7 @@ def mmd_test(
     source: Any,
     target: Any,
     *,
-    kernel: KernelChoice | Sequence[KernelChoice] | None = None,
+    kernel: Kernels = None,
     permutations: int = 999,
     block: int | None = None,
     seed: int | None = None,
@@ -84,7 +86,7 @@ def mmd_test(
         )
         permutations = checks.count("permutations", permutations, MAX_PERMUTATIONS)
         block = None if block is None else checks.count("block", block)
-        drawn, settings = checks.seed(seed), _settings(kernel, features[0].shape[1])
+        drawn, settings = checks.seed(seed), kernel_settings(kernel, features[0].shape[1])
     except (TypeError, ValueError):
         tell_other_ranks(group, source, target)
         raise
@@ -112,27 +114,10 @@ def mmd_test(
 
     features, generator = samples.widened_for_outliers(features), np.random.default_rng(drawn)
     bins = cut_into_bins(n, m, block or 1, generator)
-    steps = 1 + int((n + m) ** 2 * (features[0].shape[1] + 100) / STEP_PRODUCTS)
-    show, parts = _Progress(progress, steps * len(settings) + permutations / 100_000), []
-    for each in settings:
-        by_scale = _block_sums(backend, each, features, bins, steps, show)
-        parts.append(
-            torch.tensordot(by_scale.new_tensor([each[0].kernels[0].weights]), by_scale, 1)
-        )
-    shares = torch.ones(len(parts), dtype=torch.float64, device="cpu")
-    if kernel is None:
-        parts.append(by_scale[-len(NARROW_SCALES) :])
-        shares = shares.new_tensor([len(NARROW_SCALES)] + [1] * len(NARROW_SCALES))
-    sums = torch.cat(parts)
-    if not sums.isfinite().all():
-        raise ValueError(
-            "the test has no result: the bandwidth is not above 0, or the kernel overflows"
-        )
-
-    found: list[Tensor] = []
-    for is_source in draw_sources(bins, 1 + permutations, generator):
-        if not found:
-            is_source[0] = bins.is_source
+    show = _Progress(progress, _steps(features) * len(settings) + permutations / 100_000)
+    sums, shares = kernel_sums(backend, kernel, features, bins, show)
+    found = []
+    for is_source in draw_labellings(bins, permutations, generator):
         found.append(statistics(sums, is_source, n, m))
         show(len(is_source) / 100_000)
     of_labellings = torch.cat(found, 1)
@@ -141,7 +126,37 @@ def mmd_test(
     return MMDTest(float(of_labellings[0, 0]), p_value, of_labellings[0, 1:].clone())
 
 
-def _settings(kernel: Any, width: int) -> list[Setting]:
+def kernel_sums(
+    backend: Backend,
+    kernel: Kernels,
+    features: Features,
+    bins: Bins,
+    show: Callable[[float], None] = lambda work: None,
+) -> tuple[Tensor, Tensor]:
+    """The block sums as [kernels, bins, bins], and each kernel's weight in the p-value."""
+    parts = []
+    for each in kernel_settings(kernel, features[0].shape[1]):
+        by_scale = _block_sums(backend, each, features, bins, show)
+        weights = by_scale.new_tensor([each[0].kernels[0].weights])
+        parts.append(torch.tensordot(weights, by_scale, 1))
+    shares = [1] * len(parts)
+    if kernel is None:
+        parts.append(by_scale[-len(NARROW_SCALES) :])
+        shares = [len(NARROW_SCALES)] + [1] * len(NARROW_SCALES)
+    sums = torch.cat(parts)
+    if not sums.isfinite().all():
+        raise ValueError(
+            "the test has no result: the bandwidth is not above 0, or the kernel overflows"
+        )
+    return sums, sums.new_tensor(shares)
+
+
+def _steps(features: Features) -> int:
+    rows: int = sum(map(len, features))
+    return 1 + int(rows**2 * (features[0].shape[1] + 100) / STEP_PRODUCTS)
+
+
+def kernel_settings(kernel: Any, width: int) -> list[Setting]:
     """Each kernel takes a pass of its own."""
     kernels = (
         kernel
@@ -163,10 +178,10 @@ def _settings(kernel: Any, width: int) -> list[Setting]:
 
 
 def _block_sums(
-    backend: Backend, chosen: Setting, features: Features, bins: Bins, steps: int, show: "_Progress"
+    backend: Backend, chosen: Setting, features: Features, bins: Bins, show: Callable[[float], None]
 ) -> Tensor:
     """[scales, bins, bins], on the CPU."""
-    (problem, bandwidths), device = chosen, features[0].device
+    (problem, bandwidths), device, steps = chosen, features[0].device, _steps(features)
     operands = Operands(
         bandwidths=attach_bandwidths(features, bandwidths)[1] if bandwidths else None
     )

@@ -17,7 +17,7 @@ from test_kernels import KERNELS
 
 import dstl_ops
 from dstl_ops import mmd_test, two_sample
-from dstl_ops._ops.permutations import cut_into_bins, draw_sources
+from dstl_ops._ops.permutations import cut_into_bins, draw_labellings
 from dstl_ops.backends.interface import Plan
 from dstl_ops.kernels import Energy, Gaussian, Laplace
 
@@ -31,7 +31,7 @@ def labellings(n, m, permutations, seed, block=1):
     """The orders of the rows that a test with this seed tries, the real one first."""
     generator = np.random.default_rng(seed)
     bins = cut_into_bins(n, m, block, generator)
-    drawn = torch.cat(list(draw_sources(bins, 1 + permutations, generator)))[1:]
+    drawn = torch.cat(list(draw_labellings(bins, permutations, generator)))[1:]
     marks = drawn.repeat_interleave(bins.starts.diff(), 1)
     return [torch.arange(n + m), *(torch.cat([bins.order[x], bins.order[~x]]) for x in marks)]
 
@@ -170,7 +170,7 @@ def test_bins_hold_every_row_once_and_never_mix_the_samples(n, m, block):
 
 def test_permutations_are_uniform():
     generator = np.random.default_rng(0)
-    drawn = torch.cat(list(draw_sources(cut_into_bins(3, 4, 1, generator), 7000, generator)))
+    drawn = torch.cat(list(draw_labellings(cut_into_bins(3, 4, 1, generator), 7000, generator)))[1:]
     subsets, counts = drawn.unique(dim=0, return_counts=True)
     assert subsets.sum(1).tolist() == [3] * 35
     assert ((counts - 200) ** 2 / 200).sum() < 65  # χ² with 34 degrees of freedom, at 0.1%

@@ -45,13 +45,17 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
     return Bins(rows_in_order, edges, rows_in_order[edges[:-1]] < n, len(pooled))
 
 
-def draw_sources(bins: Bins, permutations: int, generator: np.random.Generator) -> Iterator[Tensor]:
-    """Yields [some permutations, bins], true for the bins that count as the source."""
-    chosen = int(bins.is_source[: bins.moving].sum())
-    for first in range(0, permutations, PERMUTATIONS_AT_A_TIME):
-        keys = generator.random((min(PERMUTATIONS_AT_A_TIME, permutations - first), bins.moving))
+def draw_labellings(
+    bins: Bins, permutations: int, generator: np.random.Generator
+) -> Iterator[Tensor]:
+    """Yields [some labellings, bins], true for the source's bins. The real one comes first."""
+    chosen, count = int(bins.is_source[: bins.moving].sum()), 1 + permutations
+    for first in range(0, count, PERMUTATIONS_AT_A_TIME):
+        keys = generator.random((min(PERMUTATIONS_AT_A_TIME, count - first), bins.moving))
         is_source = bins.is_source.repeat(len(keys), 1)
         is_source[:, : bins.moving] = torch.from_numpy(keys < np.sort(keys)[:, chosen, None])
+        if first == 0:
+            is_source[0] = bins.is_source
         yield is_source
 
 
