@@ -8,6 +8,7 @@ import oracle
 import torch
 
 import dstl_ops
+from dstl_ops.backends import selection
 
 UNDERFLOW = 1e-30  # the far tail of a Gaussian may be flushed to 0
 LEAST_NORMAL = 1e-36
@@ -152,7 +153,9 @@ def assert_accurate(case, device, relaxed=False):
     relative, absolute, of_gradient = (
         (1e-10, 1e-13, 1e-10) if dtype == torch.float64 else (1e-4, 1e-6, 1e-4)
     )
-    if relaxed or (dtype.itemsize == 2 and "cor" not in case.op):  # products may have 16 bits
+    rows, width = sum(map(len, case.features[:2])), case.features[0][0].numel()
+    is_large = rows * rows * width >= selection.select(torch.device(device)).min_half_products
+    if relaxed or (dtype.itemsize == 2 and is_large and "cor" not in case.op):  # 16-bit products
         relative, absolute, of_gradient = 1e-3, 1e-5, 3e-3
     loss_bound = relative * float(true_loss.abs()) + absolute * case.kernel_size() + LEAST_NORMAL
     # No kernel can do better than rounding the true gradient to the features' dtype.

@@ -101,7 +101,7 @@ def run_every_product(dtype=torch.float32):
 def with_half_products(choose, monkeypatch):
     backend = choose(EmulatedCudaBackend(H100))
     backend.min_half_products = backend.max_difference_rows = 0
-    monkeypatch.setattr(plan, "allows_reduced_products", lambda device: True)
+    monkeypatch.setattr(plan, "matmul_format", lambda device: "bf16")
     return backend
 
 

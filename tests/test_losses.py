@@ -153,7 +153,7 @@ def half_products(monkeypatch, backend_name, device):
     if math.isinf(backend.min_half_products):
         pytest.skip("this back end has no 16-bit products")
     monkeypatch.setattr(backend, "min_half_products", 0)
-    monkeypatch.setattr(plan, "allows_reduced_products", lambda device: True)
+    monkeypatch.setattr(plan, "matmul_format", lambda device: "bf16")
 
 
 @pytest.mark.parametrize("shape", [(150, 131, 21), (90, 71, 530)], ids=str)

@@ -165,3 +165,17 @@ def test_the_report_says_why_not(capsys, no_cpu_extension):
     state, reason = report(capsys)["cpu"]
     assert state == "no"
     assert "reinstall dstl_ops with GCC or Clang" in reason
+
+
+@pytest.mark.parametrize("precision, is_reduced", [("high", False), ("medium", True)])
+def test_the_cpu_ignores_a_setting_that_is_meant_for_a_gpu(monkeypatch, precision, is_reduced):
+    backend, case = selection.select(CPU), make("mk_mmd", 70, 70, 64)
+    if backend.min_half_products == float("inf"):
+        pytest.skip("this processor has no 16-bit products")
+    monkeypatch.setattr(backend, "min_half_products", 0)
+    exact = case.run()[1]
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert torch.equal(case.run()[1], exact) != is_reduced
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -25,7 +25,7 @@ from ..backends.interface import (
     widest_dtype,
 )
 from ..backends.median import median_blocks
-from ..backends.torch_compat import allows_reduced_products
+from ..backends.torch_compat import matmul_format
 from .problem import terms_of
 
 # When a GPU sums by differences, the whole batch is read for each row, about 128 rows at a time.
@@ -130,7 +130,8 @@ def _shares_a_pass(backend: Backend, problem: Problem, features: Features, algor
     """
     if backend.max_difference_rows:
         return algorithm == DIFFERENCES
-    return len(features[0]) + len(features[1]) <= MIN_COVARIANCE_ROWS and is_radial(problem)
+    is_small = len(features[0]) + len(features[1]) <= MIN_COVARIANCE_ROWS
+    return is_small and is_radial(problem) and backend.sums_both_terms
 
 
 def _precisions(
@@ -147,6 +148,8 @@ def _precisions(
     may_be_half = (
         algorithm == TILES and products >= backend.min_half_products and is_radial(problem)
     )
-    if may_be_half and (source.dtype is not float32 or allows_reduced_products(source.device)):
+    if may_be_half and (
+        source.dtype is not float32 or matmul_format(source.device) in backend.reduced_formats
+    ):
         return HALF_PRODUCTS, FLOAT32
     return FLOAT32, None

@@ -90,6 +90,10 @@ class Backend(ABC):
     max_difference_rows = 0
     # The least N²d from which HALF_PRODUCTS save time.
     min_half_products = math.inf
+    # The settings of torch's matmul precision under which float32 features may use them.
+    reduced_formats: tuple[str, ...] = ("tf32", "bf16")
+    # Whether one pass can sum CORAL and an MMD.
+    sums_both_terms = True
     # So many multiplications in float64 take less time than launching a retry that does nothing.
     cheap_float64_products = 0.0
 

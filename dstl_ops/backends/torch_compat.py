@@ -60,17 +60,13 @@ def is_batched(upstream: Tensor) -> bool:
     return bool(_is_legacy_batched(upstream) or _is_wrapped(upstream))
 
 
-def allows_reduced_products(device: torch.device) -> bool:
-    """Whether the user lets torch multiply float32 matrices in TF32 or bfloat16 on this device."""
+def matmul_format(device: torch.device) -> str:
+    """What torch may multiply float32 matrices in on this device, if that is "tf32" or "bf16"."""
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     # Torch 2.9 brought this setting, and refuses to answer through the older one once it is used.
     precision = getattr(getattr(library, "matmul", None), "fp32_precision", None)
-    if precision is None:
-        return torch.get_float32_matmul_precision() in (
-            "medium",
-            "high" if device.type == "cuda" else "",
-        )
-    return precision in ("tf32", "bf16")
+    older = {"high": "tf32", "medium": "bf16"}
+    return precision or older.get(torch.get_float32_matmul_precision(), "ieee")
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

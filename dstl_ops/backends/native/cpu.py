@@ -41,6 +41,8 @@ def _widened(dtype: torch.dtype, *tensors: Any) -> list[Any]:
 class CpuBackend(NativeBackend):
     """The layer's kernel takes neither halves nor float32 spikes, so those are widened here."""
 
+    reduced_formats = ("bf16",)  # TF32 is set for a GPU, and torch ignores it on nearly all CPUs
+
     def __init__(self, instruction_set: str | None = None) -> None:
         self.module = import_extension("_cpu", "reinstall dstl_ops with GCC or Clang on the PATH")
         self.instruction_set = instruction_set or next(iter(self.module.kernels))

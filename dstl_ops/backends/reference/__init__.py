@@ -51,7 +51,7 @@ class ReferenceBackend(Backend):
         )
         is_in_bin = ((starts[:-1] <= rows[:, None]) & (rows[:, None] < starts[1:])).to(z.dtype)
         sums = z.new_zeros(len(scales), len(starts) - 1, len(starts) - 1)
-        for own in losses.row_blocks(features, len(scales))[plan.rank :: plan.ranks]:
+        for own in losses.row_blocks(len(z), len(scales) + z.shape[1])[plan.rank :: plan.ranks]:
             distances = losses.distances(spec, z[own, None], z[own.start :])
             terms, shift = (
                 losses.FAMILIES[spec.family](x / (bandwidth * scales), spec)

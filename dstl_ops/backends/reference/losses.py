@@ -84,7 +84,11 @@ def mmd(problem: Problem, features: Features, operands: Operands) -> Tensor:
             terms.diagonal().sum() if problem.pairs == ALL_PAIRS else 0
         )
 
-    blocks = row_blocks(features)
+    costs = [
+        4 * len(spec.scales) if _takes_products(spec, x.dtype) else x.shape[1]
+        for spec, x in zip(problem.kernels, features[::2], strict=True)
+    ]
+    blocks = row_blocks(n + m, sum(costs))
     evaluate: Callable[[slice], Tensor] = block
     # Function transforms do not allow checkpoints.
     if len(blocks) > 1 and not under_function_transform():
@@ -105,9 +109,8 @@ def is_a_norm(problem: Problem) -> bool:
     )
 
 
-def row_blocks(features: Features, scales: int = 0) -> list[slice]:
-    rows = len(features[0]) + len(features[1])
-    step = max(1, BLOCK_ELEMENTS // (rows * (scales + sum(x.shape[1] for x in features[::2]))))
+def row_blocks(rows: int, values_per_pair: int) -> list[slice]:
+    step = max(1, BLOCK_ELEMENTS // (rows * values_per_pair))
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
@@ -121,9 +124,11 @@ def joint_kernel(problem: Problem, features: Features, operands: Operands) -> Ke
 
 def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) -> KernelMatrix:
     z, bandwidth, factor, _ = scale_rows(torch.cat(domains), spec, given, layer)
+    measure = _gram_distances if _takes_products(spec, z.dtype) else partial(distances, spec)
+    z = centred(z) if measure is _gram_distances else z
 
     def kernel(i: Rows, j: Rows) -> Tensor:
-        distance = distances(spec, z[i], z[j]) / bandwidth
+        distance = measure(z[i], z[j]) / bandwidth
         terms = [
             weight * FAMILIES[spec.family](distance / scale, spec)
             for scale, weight in zip(spec.scales, spec.weights, strict=True)
@@ -131,6 +136,22 @@ def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) ->
         return factor * sum(terms[1:], terms[0])
 
     return kernel
+
+
+def _takes_products(spec: Kernel, dtype: torch.dtype) -> bool:
+    """Whether ‖x‖² + ‖y‖² − 2x·y is safe, which is many times as fast as differences.
+
+    It is off by a rounding of the norms. A smooth kernel as wide as the mean distance hides that.
+    """
+    is_smooth = spec.family in (constants.GAUSSIAN, constants.RATIONAL_QUADRATIC)
+    is_wide = spec.bandwidth == constants.MEAN_BANDWIDTH and min(spec.scales) > 1e-2
+    return is_smooth and is_wide and dtype is torch.float64
+
+
+def _gram_distances(x: Tensor, y: Tensor) -> Tensor:
+    """Of rows in pairs, or of a column of rows and all the others."""
+    products = x[:, 0] @ y.T if x.ndim == 3 else (x * y).sum(-1)
+    return x.square().sum(-1) + y.square().sum(-1) - 2 * products
 
 
 def distances(spec: Kernel, x: Tensor, y: Tensor) -> Tensor:
