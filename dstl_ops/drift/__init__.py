@@ -122,13 +122,16 @@ class DriftMonitor:
             samples.warn_if_neighbours_are_alike("the batch", rows)
 
         generator = np.random.default_rng(self.seed)
-        bins = cut_into_bins(len(fit.held_out), len(rows), size, generator)
+        # Beside a small batch, further rows would add time and next to no power.
+        used = size * max(HELD_OUT_ROWS // 2 // size, HELD_OUT_BLOCKS, 4 * len(rows) // size)
+        held_out = fit.held_out[:used]
+        bins = cut_into_bins(len(held_out), len(rows), size, generator)
         labellings = torch.cat(list(draw_labellings(bins, self.permutations, generator)))
-        in_batch, pooled = (~labellings).double(), torch.cat([fit.held_out, rows])
-        shifts, bounds, shares = self._joint_shifts(fit.held_out, rows, bins, labellings)
+        in_batch, pooled = (~labellings).double(), torch.cat([held_out, rows])
+        shifts, bounds, shares = self._joint_shifts(held_out, rows, bins, labellings)
 
         scores = fit.near_anchors.scores(rows)
-        ranks = fit.near_anchors.tail_ranks(pooled, torch.cat([fit.held_out_scores, scores]))
+        ranks = fit.near_anchors.tail_ranks(pooled, torch.cat([fit.held_out_scores[:used], scores]))
         novelty = (in_batch @ _sum_bins(ranks[:, None], bins)).T
         by_column = {
             name: _largest_deviation(in_batch @ _sum_bins(indicators, bins))

@@ -118,6 +118,7 @@ def undecided(probabilities: Tensor, blank: Tensor) -> Tensor:
 
 
 def _checks(parts: _Parts, saved: dict[str, Any]) -> SameMachine | OtherMachine:
+    saved["constants"].pop("impulsive_sigmas", None)  # which files of version 2 may hold
     constants = Constants(**saved["constants"] | {"weights": tuple(saved["constants"]["weights"])})
     if other := saved.get("other_machine"):
         machines = [Machine(*machine) for machine in other["machines"]]

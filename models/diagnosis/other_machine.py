@@ -1,8 +1,8 @@
 """Checking a diagnosis against the fault lines, for a machine that the source does not have.
 
 Lines prove a fault. Their absence proves little, since many faults show none: without the machine's
-own healthy spectra, a bearing passes as healthy only if nothing at all strikes in it, or if it is
-far quieter than the damaged bearings of the same machine.
+own healthy spectra, a bearing passes as healthy only if it is far quieter than the damaged bearings
+of the same machine.
 """
 
 import re
@@ -23,11 +23,15 @@ from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, sample_defects, stati
 from .trust import Judgement, evenly_over
 
 NO_LINES = -1
+# Times the evidence that names a fault. `dstl inspect` is 90% confident from here on.
+_LEAST_SURE = 1.2
+_MAINS_DRIFT = 0.002
 _BALL = re.compile(r"ball|roll", re.IGNORECASE)
 _MESSAGES = {
-    "too slow": "it holds too few revolutions to resolve the fault lines",
+    "too slow": "the shaft does not turn, or makes too few revolutions to resolve the fault lines",
     "no fault lines": "no fault's lines are clear, which does not prove it healthy",
-    "faint lines": "its lines are faint, and the source shows such without this fault",
+    "faint lines": "its lines are faint, and bearings without this fault can show such",
+    "mains": "its lines are at a multiple of 50 or 60 Hz, and may be hum from the mains",
     "other class": "its lines are those of {fault}, which this class does not have",
     "between classes": "its lines are those of {fault}, as are those of {classes}",
     "two faults": "its lines fit {fault} and {second} about equally",
@@ -127,7 +131,7 @@ class OtherMachine:
     def judge(
         self, recording: Recording, evidence: Evidence, predicted: int, classes: Sequence[str]
     ) -> Judgement:
-        assert recording.revolution
+        assert recording.revolution and recording.rpm is not None
         mean = mean_evidence(evidence)
         candidates = self.classes_showing(mean.faults)[0]
         tolerated = self._tolerated(mean.faults)[0, :, None]
@@ -139,7 +143,8 @@ class OtherMachine:
         own = [m for m in alike if m.condition and m.condition == recording.entry.condition]
         is_quiet = any(m.faulty and level * constants.quiet_factor < m.faulty for m in own)
         turns = torch.tensor([recording.samples / recording.revolution])
-        doubts = self._doubts(mean, turns, torch.tensor([predicted]), torch.tensor([is_quiet]))
+        rpm = torch.tensor([float(recording.rpm.mean())])
+        doubts = self._doubts(mean, rpm, turns, torch.tensor([predicted]), torch.tensor([is_quiet]))
         first, second = (FAULT_NAMES[i] for i in mean.faults[0].topk(2).indices)
         names = listing((name for name, c in zip(classes, candidates, strict=True) if c), 5)
         words = {"fault": first, "second": second, "classes": names}
@@ -162,13 +167,13 @@ class OtherMachine:
         return Judgement(reasons, counts / counts.sum() if reasons else evenly_over(candidates))
 
     def window_doubts(
-        self, samples: Tensor, speeds: Tensor, evidence: Evidence, predicted: Tensor
+        self, samples: Tensor, speeds: Tensor, rpm: Tensor, evidence: Evidence, predicted: Tensor
     ) -> dict[str, Tensor]:
         """The checks that single windows allow, in operators that ONNX has."""
         defects = sample_defects(samples, self.constants).any(-1)
         defects = defects & ~self._tolerated(evidence.faults)[:, : len(SAMPLE_DEFECTS)]
         turns = speeds.mean(1) * samples.shape[-1]
-        doubts = self._doubts(evidence, turns, predicted, torch.tensor([False]))
+        doubts = self._doubts(evidence, rpm.abs().mean(1), turns, predicted, torch.tensor([False]))
         return dict(zip(SAMPLE_DEFECTS, defects.unbind(1), strict=True)) | doubts
 
     def _tolerated(self, faults: Tensor) -> Tensor:
@@ -177,21 +182,22 @@ class OtherMachine:
         return is_strong & (torch.arange(len(DEFECTS)) == DEFECTS.index("clipped"))
 
     def _doubts(
-        self, evidence: Evidence, turns: Tensor, predicted: Tensor, is_quiet: Tensor
+        self, evidence: Evidence, rpm: Tensor, turns: Tensor, predicted: Tensor, is_quiet: Tensor
     ) -> dict[str, Tensor]:
         constants, candidates = self.constants, self.classes_showing(evidence.faults)
         is_own = predicted[:, None] == torch.arange(len(self.signatures))
         fits, shared = (candidates & is_own).any(1), (candidates & ~is_own).any(1)
         first, second = evidence.faults.topk(2).values.unbind(1)
         has_lines = first > self.clear
-        # Noise or hum from a loose cable has no strikes either, so the shaft must be seen to turn.
-        is_smooth = evidence.impulsiveness.amax(1) < constants.impulsive_sigmas
-        is_healthy = (is_smooth | is_quiet) & (evidence.shaft > constants.strong_line)
+        # A loose cable is quiet too, so the shaft must be seen to turn.
+        is_healthy = is_quiet & (evidence.shaft > constants.strong_line)
         is_healthy = is_healthy & fits & ~shared & torch.tensor(self.healthy is not None)
         return {
             "too slow": turns < constants.segment_turns,
             "no fault lines": ~has_lines & ~is_healthy,
-            "faint lines": has_lines & (first <= self.sure),
+            "faint lines": has_lines & (first <= max(self.sure, _LEAST_SURE * self.clear)),
+            "mains": has_lines
+            & _is_mains_hum(evidence, rpm, turns.clamp_max(float(constants.line_turns))),
             "other class": has_lines & ~fits,
             "between classes": has_lines & fits & shared,
             "two faults": has_lines & (first - second < constants.clear_fault / 2),
@@ -216,11 +222,24 @@ def shown_fault(faults: Tensor, clear: float) -> Tensor:
 def mean_evidence(evidence: Evidence) -> Evidence:
     """One row for a whole recording."""
     mean = Evidence(*(field.float().mean(0, keepdim=True) for field in evidence))
+    best = evidence.faults.amax(1).argmax()
     return mean._replace(
         stray_order=evidence.stray_order[evidence.stray.argmax(), None],
-        # The standard error of a mean falls with the root of the count.
-        impulsiveness=mean.impulsiveness * len(evidence.faults) ** 0.5,
+        orders=evidence.orders[best, None],
+        speed=evidence.speed[best, None],
     )
+
+
+def _is_mains_hum(evidence: Evidence, rpm: Tensor, turns: Tensor) -> Tensor:
+    """[rows]: whether the strongest fault's lines cannot be told from those of the mains."""
+    shaft_hz = rpm[:, None] / 60
+    order = evidence.orders.gather(1, evidence.faults.argmax(1, keepdim=True))
+    hz, mains = order * evidence.speed[:, None] * shaft_hz, torch.tensor([50.0, 60.0])
+    # Hum is strongest at twice the mains, where one harmonic of a lower order could meet it.
+    multiples = mains * (hz / mains).round()
+    fractions = 2 * mains / (2 * mains / hz.clamp_min(1)).round().clamp(1.0, 4.0)
+    apart = (torch.cat([multiples, fractions], 1) - hz).abs()
+    return (apart < shaft_hz / turns[:, None] / 2 + _MAINS_DRIFT * hz).any(1)
 
 
 def _races(recording: Recording) -> tuple[float, ...]:

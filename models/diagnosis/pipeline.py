@@ -36,11 +36,11 @@ class Pipeline(nn.Module):
             inputs = network.prepare(samples, speeds, checks.prototypes.spectra)
             logits = network.classify(network(inputs))
             return logits, checks.window_doubts(samples, speeds, logits.argmax(1))
-        assert speeds is not None and geometry is not None
+        assert speeds is not None and rpm is not None and geometry is not None
         orders = geometry.clamp_min(0) * torch.tensor([1, 1, 2])
         evidence = FaultLines(checks.constants)(samples, speeds, orders)
         logits = network.classify(network(evidence.faults))
-        doubts = checks.window_doubts(samples, speeds, evidence, logits.argmax(1))
+        doubts = checks.window_doubts(samples, speeds, rpm, evidence, logits.argmax(1))
         return logits, doubts | {"no geometry": orders[:, :2].amin(1) == 0}
 
     def examples(self) -> dict[str, Tensor]:

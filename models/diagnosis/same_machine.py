@@ -14,7 +14,7 @@ from ..data.recordings import Recording
 from ..data.windows import Windows, evenly
 from ..features.constants import Constants
 from ..features.matching import plausible
-from ..features.prototypes import MOST_WINDOWS_EACH, Prototypes, group_means, sample_windows
+from ..features.prototypes import Prototypes, group_means, sample_windows
 from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, levels, sample_defects
 from .trust import Judgement, evenly_over
 
@@ -107,7 +107,7 @@ class SameMachine:
         spare = recording.samples - spectra.window
         if spare < 0 or (spectra.tracked and not recording.revolution):
             return None
-        starts = evenly(spare + 1, min(2 * spare // spectra.window + 2, 2 * MOST_WINDOWS_EACH))
+        starts = evenly(spare + 1, 2 * spare // spectra.window + 2)
         return Windows([recording], spectra.window, torch.zeros_like(starts), starts)
 
     def changed(self, features: Tensor) -> Tensor:

@@ -64,5 +64,3 @@ class Constants:
     """A bearing this many times quieter than its machine's damaged ones is healthy."""
     damaged_fraction: float = 0.001
     """The fraction of samples that may be clipped or dropped."""
-    impulsive_sigmas: float = 4.0
-    """Standard errors by which a band's kurtosis may exceed that of Gaussian noise."""

@@ -8,7 +8,7 @@ envelope spectrum has lines at that order's harmonics. For each window:
 2. Take the envelope's order spectrum in each of 15 bands, in dB above the noise floor. Strikes
    without any slip have a spectrum of pure lines, which whitening would remove with the tones. So
    three more bands keep their lines, up to a cap.
-3. Refine the nominal speed from the shaft's own lines.
+3. Refine the nominal speed from the shaft's own lines, unless a fault shows better without that.
 4. Average the first harmonics of each fault's order, allowing for slip. Such a set of harmonics is
    called a comb. Subtract what a comb at an arbitrary order reaches in the same band, so that a
    spectrum full of lines is evidence of nothing.
@@ -54,8 +54,6 @@ class Evidence(NamedTuple):
     stray: Tensor
     """The strongest comb that neither the shaft nor the strongest fault explains."""
     stray_order: Tensor
-    impulsiveness: Tensor
-    """[windows, channels × bands]: the kurtosis, in standard errors above Gaussian noise's."""
 
 
 def has_geometry(recording: Recording) -> bool:
@@ -114,17 +112,30 @@ class FaultLines:
         samples, speeds = as_window(part(recording, starts[best], starts[best] + length))
         channel, band = divmod(int(evidence.band[best]), len(self._handicaps))
         tracker = Tracker(speeds, length)
-        spectra, _ = self._band_spectra(standardise(samples[:, channel, None]), tracker)
+        spectra = self._band_spectra(standardise(samples[:, channel, None]), tracker)
         bins_per_order = OVERSAMPLING * tracker.turns * evidence.speed[best]
         return torch.arange(1, spectra.shape[-1] + 1) / bins_per_order, spectra[0, band], channel
 
     def __call__(self, samples: Tensor, speeds: Tensor, orders: Tensor) -> Evidence:
         """From [windows, channels, length], revolutions per sample, and `fault_orders`."""
-        constants, signal = self.constants, standardise(samples)
-        tracker = Tracker(speeds, samples.shape[-1])
-        spectra, impulsiveness = self._band_spectra(signal, tracker)
+        signal, tracker = standardise(samples), Tracker(speeds, samples.shape[-1])
+        spectra = self._band_spectra(signal, tracker)
         speed, shaft = self._shaft(tracker.prominence(signal), spectra, tracker)
+        refined, given = (
+            self._at_speed(spectra, orders, x, shaft, tracker) for x in (speed, 1 + 0 * speed)
+        )
+        # A belt's lines can pass for the shaft's, and a fault's own comb is the better witness.
+        to_beat = (refined.faults.amax(1) + self.constants.clear_fault / 2).clamp_min(
+            self.constants.clear_fault
+        )
+        keeps = given.faults.amax(1) > to_beat
+        pairs = zip(given, refined, strict=True)
+        return Evidence(*(a.where(keeps[:, None] if a.ndim > 1 else keeps, b) for a, b in pairs))
 
+    def _at_speed(
+        self, spectra: Tensor, orders: Tensor, speed: Tensor, shaft: Tensor, tracker: Tracker
+    ) -> Evidence:
+        constants, channels = self.constants, spectra.shape[1] // len(self._handicaps)
         # Decoys are combs at all orders around the bearing's. Few of them meet a real line.
         low = (orders[:, :1] / 2).clamp_min(1e-3)
         high = orders.amax(1, keepdim=True) * (1 + constants.speed_error)
@@ -132,7 +143,7 @@ class FaultLines:
         decoy_lines = self._lines(spectra, decoys, speed, tracker)
         groups = decoy_lines.mean(-1).unflatten(-1, (_DECOY_GROUPS, -1)).amax(-1)
         background = groups.topk(_DECOY_GROUPS // 2 + 1).values[..., -1:]  # their median
-        background = background + self._handicaps.repeat(samples.shape[1])[:, None]
+        background = background + self._handicaps.repeat(channels)[:, None]
 
         slips = torch.linspace(-1, 1, _SLIP_STEPS)
         candidates = orders[..., None] * (1 + constants.slip * slips)
@@ -154,7 +165,7 @@ class FaultLines:
         strays = ((decoy_lines * ~explained[:, None]).mean(-1) - background).amax(1)
         stray, at = strays.max(1, keepdim=True)
         band, stray_order = bands.gather(1, fault)[:, 0], decoys.gather(1, at)[:, 0]
-        return Evidence(faults, found, band, speed, shaft, stray[:, 0], stray_order, impulsiveness)
+        return Evidence(faults, found, band, speed, shaft, stray[:, 0], stray_order)
 
     @property
     def _handicaps(self) -> Tensor:
@@ -162,8 +173,8 @@ class FaultLines:
         white, with_lines = 2**self.constants.band_levels - 1, 2**_LEVELS_WITH_LINES - 1
         return torch.tensor([0] * white + [self.constants.clear_fault / 2] * with_lines)
 
-    def _band_spectra(self, signal: Tensor, tracker: Tracker) -> tuple[Tensor, Tensor]:
-        """[windows, channels × bands, bins] of the whitened signal, and its impulsiveness."""
+    def _band_spectra(self, signal: Tensor, tracker: Tracker) -> Tensor:
+        """[windows, channels × bands, bins] of the whitened signal."""
         length = signal.shape[-1]
         size = 2 ** math.ceil(math.log2(length))
         # Without a short fade at each end, a loud tone would leak into every bin.
@@ -173,15 +184,14 @@ class FaultLines:
         white = bins / magnitudes[..., None]
         heights = magnitudes / local_floor(magnitudes.log()).exp()
         with_lines = white * heights.clamp_max(self.constants.line_cap)[..., None]
-        spectra, excesses = [], []
+        spectra = []
         for level in range(self.constants.band_levels):
             power = _squared_envelopes(white, level, length)
             spectra.append(tracker.prominence(power.sqrt()).unflatten(1, (-1, 2**level)))
-            excesses.append(_excess_kurtosis(power).unflatten(1, (-1, 2**level)))
         for level in range(_LEVELS_WITH_LINES):
             power = _squared_envelopes(with_lines, level, length)
             spectra.append(tracker.prominence(power.sqrt()).unflatten(1, (-1, 2**level)))
-        return torch.cat(spectra, 2).flatten(1, 2), torch.cat(excesses, 2).flatten(1)
+        return torch.cat(spectra, 2).flatten(1, 2)
 
     def _shaft(self, raw: Tensor, spectra: Tensor, tracker: Tracker) -> tuple[Tensor, Tensor]:
         """The refined speed over the nominal one, and the height of the shaft's lines."""
@@ -232,13 +242,3 @@ def _squared_envelopes(bins: Tensor, level: int, length: int) -> Tensor:
     bands = pad(bins.unflatten(2, (-1, width)).flatten(1, 2), (0, 0, 0, width))
     analytic = torch.view_as_real(torch.fft.ifft(torch.view_as_complex(bands)))
     return analytic[:, :, : length >> level].square().sum(-1) * width
-
-
-def _excess_kurtosis(power: Tensor) -> Tensor:
-    """In standard errors, from squared envelopes. For Gaussian noise, mean(p²) / mean(p)² is 2."""
-    # Whitening leaves a transient at each end.
-    edge = power.shape[-1] // 8
-    power = power[..., edge:-edge]
-    kurtosis = power.square().mean(-1) / power.mean(-1).square().clamp_min(1e-20)
-    # Its standard error is 2 / √n, and every second sample is independent.
-    return (kurtosis - 2) * math.sqrt(power.shape[-1] / 2) / 2

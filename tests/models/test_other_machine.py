@@ -15,6 +15,8 @@ import dstl_ops
 from .helpers import diagnosis_of, recording_of, run, same_weights
 
 KINDS = ["normal", "outer", "inner", "roller"]
+# Nothing proves the healthy bearing of another machine healthy.
+VERDICTS = ["uncertain", *KINDS[1:]]
 
 
 def verdicts(diagnoses):
@@ -23,7 +25,8 @@ def verdicts(diagnoses):
 
 def test_the_default_method_carries_over_to_another_bearing(carried_over, two_machines, rewritten):
     result = carried_over[1]
-    assert result.metrics["machine"] == "other" and verdicts(result.diagnoses) == KINDS
+    assert result.metrics["machine"] == "other" and verdicts(result.diagnoses) == VERDICTS
+    assert result.diagnoses[0].prediction == "normal"
     blind = run(rewritten(two_machines, lambda e: {"geometry": None}), "11", "8", steps=10)
     assert blind.metrics["target_recordings"]["wrong_and_sure"] == 0
     assert blind.metrics["target_recordings"]["right_and_sure"] < 4
@@ -54,7 +57,8 @@ def test_it_aligns_by_lmmd_whatever_the_classes_are_called(
     monkeypatch.setattr(dstl_ops, "lmmd", lambda *a, **k: calls.append(1) or lmmd(*a, **k))
     renamed = rewritten(two_machines, lambda e: {"label": names[e.label]})
     result = run(renamed, "11", "8", steps=5)
-    assert verdicts(result.diagnoses) == list("cbda") and result.metrics["healthy"] == "c"
+    assert [d.prediction for d in result.diagnoses] == list("cbda")
+    assert result.metrics["healthy"] == "c"
     assert len(calls) == 5
 
 
@@ -77,7 +81,9 @@ def test_the_same_bearing_is_another_machine_if_it_rings_differently(wheelset, r
     manifest = rewritten(wheelset, lambda e: slow if e.condition == "11" else {})
     result = run(manifest, "1", "11", steps=5)
     assert (trained[1].metrics["machine"], result.metrics["machine"]) == ("same", "other")
-    assert verdicts(result.diagnoses) == KINDS
+    assert verdicts(result.diagnoses)[:3] == VERDICTS[:3]
+    roller = result.diagnoses[3]  # which now strikes at 60 Hz
+    assert roller.prediction == "roller" and roller.uncertain.endswith("from the mains")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +109,35 @@ def test_what_the_lines_cannot_settle_is_uncertain(carried_over, case):
     assert diagnosis_of(model, normal, **changes[case]).verdict in allowed
 
 
+def test_a_fault_that_a_low_rate_cuts_off_is_no_sure_normal(carried_over):
+    slow = resample_poly(carried_over[1].recordings[1].signal[0], 1, 32)
+    changes = {"signal": slow, "sample_rate": 1600}
+    assert (
+        diagnosis_of(carried_over[1].model, carried_over[1].recordings[1], **changes).verdict
+        != "normal"
+    )
+
+
+@pytest.mark.parametrize("hz, is_doubted", [(100, True), (120, True), (107, False)])
+def test_lines_at_a_multiple_of_the_mains_are_doubted(tmp_path, hz, is_doubted):
+    time = np.arange(2**17) / 25_600
+    noise = np.random.default_rng(0).standard_normal(len(time))
+    np.save(path := tmp_path / "r.npy", noise * (1 + 4 * np.exp(-12 * (hz * time % 1))))
+    (found,) = dstl_models.inspect(path, sample_rate=25_600, rpm=930, bpfo=hz / 15.5, bpfi=9.3)
+    assert found.prediction == "outer"
+    assert "mains" in found.uncertain if is_doubted else not found.uncertain
+
+
+def test_a_verdict_is_sure_only_with_confidence(carried_over, tmp_path):
+    normal, outer = (r.signal[0] for r in carried_over[1].recordings[:2])
+    paths = [tmp_path / f"{i}.npy" for i in range(40)]
+    for path, gain in zip(paths, np.geomspace(0.03, 1, 40), strict=True):
+        np.save(path, normal + gain * outer)
+    found = dstl_models.inspect(paths, sample_rate=51_200, rpm=1800, bpfo=3.585, bpfi=5.415)
+    assert any(6 < d.evidence["outer"] < 7 for d in found)
+    assert min(d.confidence for d in found if not d.uncertain) > 0.85
+
+
 def test_clipping_does_not_discredit_strong_lines(carried_over):
     outer = carried_over[1].recordings[1]
     clipped = outer.signal.clip(*np.percentile(outer.signal, [1, 99]))
@@ -112,7 +147,9 @@ def test_clipping_does_not_discredit_strong_lines(carried_over):
 def test_inspect_needs_no_label_and_no_training(two_machines, rewritten, tmp_path):
     manifest = rewritten(two_machines, lambda e: {"label": None})
     diagnoses = dstl_models.inspect(manifest, out=tmp_path / "out")
-    assert verdicts(diagnoses) == ["normal", "outer", "inner", "ball"] * 2
+    assert [d.prediction for d in diagnoses] == ["normal", "outer", "inner", "ball"] * 2
+    assert [i for i, d in enumerate(diagnoses) if d.uncertain] == [0, 3, 4]
+    assert diagnoses[3].uncertain.endswith("from the mains")  # it strikes at 240 Hz
     with (tmp_path / "out" / "predictions.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert float(rows[1]["outer_db"]) > 10 > float(rows[0]["outer_db"])

@@ -87,3 +87,11 @@ def test_a_speed_that_is_half_again_too_high(manifest):
     for recording in result.recordings:
         diagnosis = diagnosis_of(result.model, recording, rpm=1.5 * recording.rpm)
         assert diagnosis.verdict in ("uncertain", diagnosis.label)
+
+
+@pytest.mark.parametrize("name", ["ims", "xjtu"])
+def test_bearings_that_ran_to_failure(manifest, name):
+    """On `ims` a belt's lines suggest another speed. The periods are model-labelled from RMS."""
+    diagnoses = dstl_models.inspect(manifest(f"{name}/manifest.csv", keep=lambda e: e.label))
+    assert mean(d.verdict == "outer" for d in diagnoses if d.label == "outer") >= 0.9
+    assert all(d.verdict in (d.label, "uncertain") for d in diagnoses)

@@ -27,6 +27,17 @@ def normal(wheelset):
     return replace(recording, entry=replace(recording.entry, geometry=None))
 
 
+def test_a_short_fault_in_a_long_recording_is_seen(model, normal, wheelset):
+    length = model.checks.prototypes.spectra.window
+    signal = np.resize(normal.signal[0], 400 * length)
+    assert diagnosis_of(model, normal, signal=signal).verdict == "normal"
+    # This lies between two of 64 evenly spaced windows.
+    signal[194 * length : 196 * length] = recording_of(wheelset, "outer", "11").signal[
+        0, : 2 * length
+    ]
+    assert "nearest to outer" in diagnosis_of(model, normal, signal=signal).uncertain
+
+
 def test_good_recordings_are_sure(trained):
     assert all(d.verdict == d.label for d in trained[1].diagnoses)
 
