@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -34,6 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         extra = "dask" if error.name in ("dask", "distributed") else "models"
         print(f'dstl {command}: {error}. Run: pip install "dstl_ops[{extra}]"', file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        # Torch reports a failed allocation as a RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search(
+            "(allocate|out of) memory", str(error)
+        ):
+            raise
+        print(f"dstl {command}: out of memory. Use fewer or shorter recordings", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"dstl {command}: interrupted", file=sys.stderr)

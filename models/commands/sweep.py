@@ -24,7 +24,7 @@ from ..files import PathLike, write_file, write_files
 from ..settings import METHODS, Settings
 from ..sweeps import tables
 from ..sweeps.jobs import Job
-from ..sweeps.provenance import checksum, file_checksum, fingerprint
+from ..sweeps.provenance import check_revision, checksum, file_checksum, fingerprint
 from ..sweeps.tables import Result
 from ..sweeps.workers import in_this_process, on_dask, on_processes
 from ..training.loop import find_device
@@ -89,6 +89,8 @@ def sweep(
 
     results = {job: _result(job, metrics) for job in jobs if (metrics := job.finished(folder))}
     waiting = [job for job in jobs if job not in results]
+    if waiting:
+        check_revision(folder, METRICS_FILE)
     if scheduler:
         outcomes = on_dask(waiting, scheduler)
     elif workers == 0:

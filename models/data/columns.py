@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 MAX_CHANNELS = 1024
 # Below this, squares and their sums stay finite in float32. Loggers write more to mark an overload.
 MAX_MAGNITUDE = 1e15
+# The half of a unit in the sixth digit, which is the last that instruments are sure to write.
+SIX_DIGITS = 5e-6
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Column:
     """Why it cannot be a channel. That is an error only if it is chosen as one."""
     is_text: bool = False
     """Whether it holds words throughout, such as remarks, and is so no damaged channel."""
+    rate_uncertainty: float = 0.0
+    """The relative error that the file's rounding leaves in `sample_rate`."""
 
     def place(self, sample: int) -> str:
         return f"line {self.lines.of(sample)}" if self.lines else f"sample {sample + 1}"

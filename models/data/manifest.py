@@ -61,6 +61,8 @@ class Entry:
     name: str = ""
     """The path as the user wrote it, for messages and results."""
     geometry: Geometry | None = None
+    pulses_per_turn: int = 1
+    """Of a speed channel that holds a tachometer's pulses, or their times."""
 
 
 def is_manifest(path: Path) -> bool:
@@ -73,7 +75,9 @@ def read_manifest(path: Path) -> list[Entry]:
     header = [_column_meant(name, table.header, path) for name in table.header]
     if twice := [name for name in COLUMNS if header.count(name) > 1]:
         raise InputError(f"{path}: the header has the column {twice[0]!r} twice")
-    entries = [_entry(path.parent, *row) for row in replace(table, header=header).rows()]
+    rows = list(replace(table, header=header).rows())
+    marks = _decimal_marks([row.get(name, "") for _, row in rows for name in _UNITS])
+    entries = [_entry(path.parent, *row, marks) for row in rows]
     if not entries:
         raise InputError(f"{path} lists no recordings")
     return entries
@@ -114,18 +118,29 @@ def _column_meant(name: str, header: Sequence[str], path: Path) -> str:
     )
 
 
-def _entry(folder: Path, place: str, row: dict[str, str]) -> Entry:
+def _decimal_marks(cells: Sequence[str]) -> set[str]:
+    """Those that cannot be thousands separators, since they have not three digits after them."""
+    return {m[1] for x in cells if (m := re.fullmatch(r"\d*([.,])(\d\d?|\d{4,})", x))}
+
+
+def _entry(folder: Path, place: str, row: dict[str, str], decimal_marks: set[str]) -> Entry:
     paths = names(row["path"])
     if not paths:
         raise InputError(f"{place} has no path")
-    rate = row.get("sample_rate")
+    rate, rpm = row.get("sample_rate"), row.get("rpm", "")
+    if len(decimal_marks) == 1 and decimal_marks & set(rpm):
+        rpm = StoredNumber(rpm)
+    pulses = row.get("pulses_per_turn") or "1"
+    if not (_float(pulses) >= 1 and _float(pulses).is_integer()):
+        raise InputError(f"{place}: pulses_per_turn must be a whole number, but is {pulses!r}")
     return Entry(
         paths=tuple((folder / path.replace("\\", "/")).absolute() for path in paths),
         label=_text(row.get("label", "")) or None,
         condition=_text(row.get("condition", "")),
         sample_rate=positive_number(rate, f"{place}: sample_rate") if rate else None,
         channels=names(row.get("channels", "")),
-        rpm=speed(row.get("rpm", ""), f"{place}: rpm"),
+        rpm=speed(rpm, f"{place}: rpm"),
+        pulses_per_turn=int(_float(pulses)),
         name=row["path"],
         geometry=_geometry([row.get(name, "") for name in Geometry._fields], f"{place}: "),
     )

@@ -16,6 +16,7 @@ from .columns import Column
 from .formats import check_file, read_columns
 from .manifest import Entry
 from .sample_rates import common_rate, resample
+from .speeds import rpm_of
 
 MAX_RATE_RATIO = 100
 _Item = TypeVar("_Item")
@@ -106,15 +107,9 @@ def load_for_model(entry: Entry, rate: float | None, names: Sequence[str]) -> Re
 def load(entry: Entry, wanted: Sequence[str] = ()) -> Recording:
     """Reads a recording. If it has all the `wanted` channels, any others are left out."""
     files = [File(path, read_columns(path)) for path in entry.paths]
-    rpm = None
-    if isinstance(entry.rpm, str):
-        file, tachometer = _tachometer(files, entry.rpm)
-        rpm = np.abs(_numbers(file, tachometer).astype(np.float32))
-        if not rpm.any():
-            raise InputError(f"{file.path}: the speed channel {tachometer.name} is always 0")
-        files = [other.without(tachometer) for other in files]
-    elif entry.rpm is not None:
-        rpm = np.array([entry.rpm], np.float32)
+    tachometer = _tachometer(files, entry.rpm) if isinstance(entry.rpm, str) else None
+    if tachometer:
+        files = [file.without(tachometer[1]) for file in files]
 
     chosen, is_listed = choose(files, entry.channels, wanted)
     rows = [_numbers(*channel) for channel in chosen]
@@ -125,6 +120,10 @@ def load(entry: Entry, wanted: Sequence[str] = ()) -> Recording:
             + listing(lengths)
         )
     rate, names = _sample_rate(entry, chosen), tuple(column.name for _, column in chosen)
+    if tachometer:
+        rpm = _speeds(*tachometer, rate and len(rows[0]) / rate, entry.pulses_per_turn)
+    else:
+        rpm = None if entry.rpm is None else np.array([entry.rpm], np.float32)
     return Recording(entry, _stacked(rows), names, rate, rpm, is_listed=is_listed)
 
 
@@ -141,6 +140,14 @@ def _tachometer(files: Sequence[File], name: str) -> Channel:
         names = listing(column.name for _, column in found)
         raise InputError(f"{first[0].path}: the speed channel {name!r} could be any of {names}")
     return first
+
+
+def _speeds(file: File, column: Column, seconds: float | None, pulses: int) -> NDArray[np.float32]:
+    values = _numbers(file, column)
+    try:
+        return rpm_of(values, seconds, pulses)
+    except InputError as error:
+        raise InputError(f"{file.path}: the speed channel {column.name} {error}") from None
 
 
 def _numbers(file: File, column: Column) -> NDArray[Any]:

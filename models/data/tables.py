@@ -22,7 +22,7 @@ WORKBOOKS = (".xlsx", ".xlsm")
 
 
 class StoredNumber(str):
-    """A workbook's numeric cell as text. Unlike typed text, its point is surely a decimal mark."""
+    """A number as text whose mark is surely a decimal one, as in a workbook's numeric cell."""
 
 
 Row = tuple[str, list[str]]

@@ -84,7 +84,8 @@ def _fault_lines(model: Model, recording: Recording, evidence: Evidence) -> Char
     constants, orders = model.checks.constants, fault_orders(recording)[0].tolist()
     axis, heights, channel = FaultLines(constants).spectrum(recording, evidence)
     end = min((constants.harmonics + 0.2) * max(orders), float(axis[-1]))
-    heights = _peaks(heights[axis <= end], WIDTH)
+    # A shaft that hardly turns has its first bin beyond the end.
+    heights = _peaks(heights[: max(int((axis <= end).sum()), 1)], WIDTH)
     # A fixed least scale keeps mere noise from filling the chart.
     top = max(1.1 * float(heights.max()), 3 * constants.strong_line)
     cursors = tuple(

@@ -10,10 +10,9 @@ from urllib.parse import quote
 
 from ..data.task import Selection, Task
 from ..errors import InputError
-from ..files import write_file
 from ..settings import Settings, flag
 from ..training.run import METRICS_FILE, execute
-from .provenance import CHECKSUM_FILE, checksum, file_checksum, reproduces
+from .provenance import CHECKSUM_FILE, REVISION, REVISION_FILE, checksum, file_checksum
 
 
 def _folder_name(conditions: str) -> str:
@@ -53,24 +52,14 @@ class Job:
             return None
         then, now = metrics.get("settings", {}), asdict(self.settings)
         changed = [flag(k) for k in now if k != "device" and then.get(k) != now[k]]
-        if (
-            changed
-            or metrics.get("data") != self.data
-            or not self._has_same_contents(path.parent, metrics)
-        ):
+        if changed or metrics.get("data") != self.data or not self._has_same_contents(path.parent):
             what = f"another {changed[0]}" if changed else "other recordings"
             raise InputError(f"{path.parent} was run with {what}. Choose another --out")
         return metrics
 
-    def _has_same_contents(self, run: Path, metrics: dict[str, Any]) -> bool:
-        path = run / CHECKSUM_FILE
-        if path.exists():
-            return path.read_text().strip() == self.checksum
-        # At the run's own rate, since the rule that chooses one may have changed since.
-        task = _load(self.selection, self.checksum, metrics.get("sample_rate"))
-        if is_same := reproduces(run, task, self.settings):
-            write_file(path, f"{self.checksum}\n".encode())
-        return is_same
+    def _has_same_contents(self, run: Path) -> bool:
+        path = run / CHECKSUM_FILE  # which version 0.1.0 did not write
+        return not path.exists() or path.read_text().strip() == self.checksum
 
 
 @lru_cache(maxsize=1)
@@ -87,4 +76,4 @@ def perform(job: Job) -> dict[str, bytes]:
     task = _load(job.selection, job.checksum, job.settings.sample_rate)
     run = execute(task, job.settings, baseline=False, progress=False)
     run.metrics["data"] = job.data
-    return {CHECKSUM_FILE: f"{job.checksum}\n".encode()} | run.files()
+    return {CHECKSUM_FILE: f"{job.checksum}\n".encode(), REVISION_FILE: REVISION} | run.files()

@@ -1,25 +1,27 @@
-"""Whether a finished run was made from the recordings as they are now."""
+"""Whether a finished run was made from the recordings as they are now, and by this method."""
 
-import csv
 import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
+from ..data.task import Selection
+from ..errors import InputError
 
-from ..data.task import Selection, Task
-from ..data.windows import Windows, trained_tenths
-from ..diagnosis import tensor_file
-from ..diagnosis.diagnoses import RECORDINGS_FILE
-from ..diagnosis.model import FILE_NAME, Model
-from ..diagnosis.same_machine import SameMachine
-from ..features.prototypes import group_means, sample_windows
-from ..settings import Settings
+CHECKSUM_FILE, REVISION_FILE = "recordings.sha256", "revision.txt"
+# Raise this with any change to training or diagnosis that changes a run's results.
+REVISION = b"3\n"
 
-CHECKSUM_FILE = "recordings.sha256"
-# The table has four decimals, and another machine rounds float32 sums differently.
-_TOLERANCE = 5e-4
+
+def check_revision(sweep: Path, metrics_file: str) -> None:
+    """New runs must not share a mean with those of another version."""
+    for metrics in sweep.glob(f"*/*/seed_*/{metrics_file}"):
+        stamp = metrics.with_name(REVISION_FILE)
+        if not stamp.is_file() or stamp.read_bytes().strip() != REVISION.strip():
+            raise InputError(
+                f"another version of dstl made {metrics.parent}, so no run can be added to this "
+                "sweep. Choose another --out"
+            )
 
 
 def _sha256(value: object) -> str:
@@ -50,35 +52,5 @@ def file_checksum(path: Path) -> str:
 def checksum(selection: Selection, of_file: Callable[[Path], str]) -> str:
     """Changes with what the fingerprint leaves out: the files' contents, and the geometry."""
     entries = selection.source + selection.target
-    return _sha256([[entry.geometry, *map(of_file, entry.paths)] for entry in entries])
-
-
-def reproduces(run: Path, task: Task, settings: Settings) -> bool:
-    """Whether a run that has no checksum, as those of version 0.1.0, fits these recordings.
-
-    Its files' times cannot tell, since copying changes them. But its model holds the mean spectra
-    of the source's classes, and its table the probabilities and distances of the target.
-    """
-    model, (tensors, saved) = Model.load(run), tensor_file.read(run / FILE_NAME)
-    if saved["format_version"] != 1 or not isinstance(model.checks, SameMachine):
-        return False
-    prototypes = model.checks.prototypes
-    windows = sample_windows(task.source, prototypes.spectra, trained_tenths(settings))
-    positions = prototypes.embed(prototypes.spectra.of(windows))
-    means = group_means(positions, windows.labels(task.classes), len(task.classes))
-    if not torch.allclose(means, prototypes.centres, atol=_TOLERANCE):
-        return False
-    # That version measured a distance from the class in the nearest condition, over a limit.
-    centres, limits = tensors["reference/centres"], tensors["reference/limits"]
-    with (run / RECORDINGS_FILE).open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    for recording, row in zip(task.target, rows, strict=True):
-        mean = model.probabilities(Windows.cut([recording], model.window, model.window)).mean(0)
-        features = prototypes.spectra.of(sample_windows([recording], prototypes.spectra))
-        best, position = mean.argmax(), prototypes.embed(features).mean(0)
-        distance = (position - centres[:, best]).norm(dim=1).min() / limits[best]
-        now = [*mean.tolist(), distance.item()]
-        then = [float(row[f"p_{name}"]) for name in model.classes] + [float(row["distance"])]
-        if max(abs(a - b) for a, b in zip(now, then, strict=True)) > _TOLERANCE:
-            return False
-    return True
+    pulses = [[i, e.pulses_per_turn] for i, e in enumerate(entries) if e.pulses_per_turn != 1]
+    return _sha256([[entry.geometry, *map(of_file, entry.paths)] for entry in entries] + pulses)

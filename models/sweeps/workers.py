@@ -94,6 +94,11 @@ def on_dask(jobs: Sequence[Job], address: str) -> Outcomes:
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
     with client:
+        if max(client.nthreads().values(), default=1) > 1:
+            _log.warning(
+                "A Dask worker has several threads, but trains one run at a time. "
+                "Start workers with --nworkers N --nthreads 1"
+            )
         # Falling priorities keep the jobs in order, so that a worker can reuse its recordings.
         futures = {
             client.submit(perform, j, pure=False, priority=-i): j for i, j in enumerate(jobs)
@@ -111,7 +116,7 @@ def on_dask(jobs: Sequence[Job], address: str) -> Outcomes:
                 if had_workers and not has_workers:
                     _log.warning(
                         "The Dask scheduler at %s has no worker, so the sweep waits. "
-                        "Start one with: dask worker %s",
+                        "Start one with: dask worker %s --nworkers N --nthreads 1",
                         address,
                         address,
                     )

@@ -1,7 +1,6 @@
 """What version 0.1.0 saved still opens, and gives the same numbers. See saved/make.py."""
 
 import csv
-import os
 import tarfile
 from pathlib import Path
 
@@ -42,10 +41,10 @@ def test_a_model_gives_the_same_probabilities(saved, run):
     assert confidences == pytest.approx(expected, abs=ROUNDING)
 
 
-def resume(saved):
+def resume(saved, runs=1):
     manifest = saved / "recordings/manifest.csv"
     return dstl_models.sweep(
-        manifest, out=saved / "sweep", pairs=["1:11"], runs=1, workers=0, **OPTIONS
+        manifest, out=saved / "sweep", pairs=["1:11"], runs=runs, workers=0, **OPTIONS
     )
 
 
@@ -58,18 +57,11 @@ def test_a_sweep_resumes_without_training(saved):
     assert len(before) == 8 and before == {path: path.stat().st_mtime_ns for path in before}
 
 
-@pytest.mark.parametrize("has_checksums", [False, True])
-@pytest.mark.parametrize("name", ["normal_1.mat", "outer_11.mat"], ids=["source", "target"])
-def test_a_sweep_notices_another_recording_of_the_same_size(saved, name, has_checksums):
-    if has_checksums:
-        resume(saved)
-    path = saved / "recordings" / name
-    before, content = path.stat(), path.read_bytes()
-    # The samples end the file. Two stretches of them change places.
-    path.write_bytes(content[:-20_000] + content[-8000:] + content[-20_000:-8000])
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(InputError, match="run with other recordings"):
-        resume(saved)
+def test_no_run_is_added_to_another_versions_sweep(saved):
+    before = sorted(saved.glob("sweep/**/*"))
+    with pytest.raises(InputError, match="another version of dstl made"):
+        resume(saved, runs=2)
+    assert sorted(saved.glob("sweep/**/*")) == before
 
 
 @pytest.mark.parametrize("name", ["summary.md", "results.csv"])

@@ -1,13 +1,22 @@
 """Comparing the names of channels, which people and instruments write in many ways."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
+
+from ..columns import SIX_DIGITS, rate_from
 
 SECONDS = {"s": 1.0, "sec": 1.0, "secs": 1.0, "second": 1.0, "seconds": 1.0, "min": 60.0}
 SECONDS |= {"ms": 1e-3, "msec": 1e-3, "us": 1e-6, "μs": 1e-6, "usec": 1e-6, "ns": 1e-9}
 SECONDS |= {"milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 """The units of time, as `simplified` spells them."""
+
+_RATE_NAME = re.compile(r"fs|sr|sampl(e|ing)(rate|freq(uency)?)")
+_INTERVAL_NAME = re.compile(r"dt|deltat|[tx]?increment|(t|time|sampl(e|ing))interval")
+_HERTZ = {"": 1, "hz": 1, "khz": 1e3, "mhz": 1e6, "s/s": 1, "sa/s": 1, "ks/s": 1e3, "ksa/s": 1e3}
+# Without a unit, a slower rate more likely is in kHz, or is the shaft's.
+SLOWEST_RATE = 100
 
 _BRACKET = re.compile(r"(.*?\S)\s*[\[(]([^\[\]()]*)[\])]")
 _UNIT = re.compile(
@@ -30,6 +39,17 @@ def split_unit(name: str) -> tuple[str, str]:
 def is_unit(text: str) -> bool:
     text = unicodedata.normalize("NFKC", text).strip("[]() ")
     return simplified(text) in SECONDS or bool(_UNIT.fullmatch(text))
+
+
+def stated_rate(name: str, value: float, unit: str = "") -> float | None:
+    """The sample rate in Hz, if a setting of this name states it or the interval."""
+    name, unit = simplified(split_unit(name)[0]), simplified(unit or split_unit(name)[1])
+    rate = 0.0
+    if _RATE_NAME.fullmatch(name):
+        rate = value * _HERTZ.get(unit, 0)
+    elif _INTERVAL_NAME.fullmatch(name) and value > 0 and (unit or "s") in SECONDS:
+        rate = rate_from(value * SECONDS[unit or "s"], SIX_DIGITS)
+    return rate if SLOWEST_RATE <= rate < math.inf else None
 
 
 def are_numbers(names: Sequence[str]) -> bool:

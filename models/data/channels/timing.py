@@ -10,17 +10,15 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ..columns import Column, rate_from
-from .names import SECONDS, simplified, split_unit
+from .names import SECONDS, SLOWEST_RATE, simplified, split_unit
 
 # Such as `time`, `t/ms`, `time_in_s` or plain `seconds`, as `simplified` spells them.
 _TIME_NAME = re.compile(
     r"(?:t|(?:date|rel|relative|elapsed)?time(?:s|stamp)?|elapsed|date|xvalue|zeit|temps|tiempo|"
-    rf"tempo|时间|時間|(?=.*sec))(?:/|in)?({'|'.join(SECONDS)})?"
+    rf"tempo|时间|時間|(?=.*sec))(?:/|in)?({'|'.join(SECONDS)})?(?:-?plot\d+)?"
 )
 # 0 and 1 are the first column of a file without names.
 _INDEX_NAME = re.compile(r"index|idx|n|no|#|sample(s|no|number|index)?|unnamed:0|0|1")
-# Without a unit, a slower rate more likely means that the times are in milliseconds.
-_SLOWEST_IN_SECONDS = 100
 RATE_TOLERANCE = 0.005
 # So many first values are enough to tell most signals from a time.
 _PROBE = 4096
@@ -100,7 +98,7 @@ def timing_of(channel: Column, axes: Sequence[Column]) -> Timing | None:
     Args:
         axes: the file's columns for which `is_axis` holds.
     """
-    # Other columns may rise too, such as the speed in a run-up, but they say nothing of time.
+    # Other columns may rise too, such as the speed in a run-up, but seldom in equal steps.
     clocks = [
         axis
         for axis in axes
@@ -116,9 +114,12 @@ def timing_of(channel: Column, axes: Sequence[Column]) -> Timing | None:
             f"line {channel.lines.hole}: the row is empty, as if samples were missing. "
             "Split the file there, or delete the empty rows if nothing is missing"
         )
-    if channel.sample_rate:
-        return Timing(channel.sample_rate, (channel.sample_rate,))
-    return min(filter(None, timings), key=lambda timing: timing.tolerance, default=None)
+    timing = min(filter(None, timings), key=lambda timing: timing.tolerance, default=None)
+    if not (rate := channel.sample_rate):
+        return timing
+    if timing and channel.lines and not timing.allows(rate):
+        raise InputError(f"it states {rate:,g} Hz, but its times say {timing.possible[0]:,g} Hz")
+    return Timing(rate, (rate,), RATE_TOLERANCE + channel.rate_uncertainty)
 
 
 def group_of(column: Column) -> str:
@@ -128,7 +129,10 @@ def group_of(column: Column) -> str:
 
 def _tells_time(axis: Column) -> bool:
     is_index = _INDEX_NAME.fullmatch(_short_name(axis))
-    return axis.values.dtype.kind in "Mm" or _time_unit(axis) is not None or bool(is_index)
+    if axis.values.dtype.kind in "Mm" or _time_unit(axis) is not None or is_index:
+        return True
+    steps = np.diff(axis.values[:_PROBE].astype(float))
+    return bool((np.abs(steps - np.median(steps)) < 0.05 * np.median(steps)).mean() > 0.99)
 
 
 def _resolves_samples(clock: Column) -> bool:
@@ -171,7 +175,7 @@ def _timing(clock: Column) -> Timing | None:
     uncertainty = max(min(jitter, interval) / span, 1e-9)
     scales = [SECONDS[unit]] if unit else [1, 1e-3, 1e-6, 1e-9]
     rates = tuple(rate_from(interval * scale, uncertainty) for scale in scales)
-    is_known = unit or rates[0] >= _SLOWEST_IN_SECONDS
+    is_known = unit or rates[0] >= SLOWEST_RATE
     return Timing(rates[0] if is_known else None, rates, RATE_TOLERANCE + uncertainty)
 
 

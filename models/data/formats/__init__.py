@@ -15,8 +15,8 @@ MAX_FILE_BYTES = 8 * 2**30
 _TEXT = "text:read_text"
 # As module:function, so that a run imports only the libraries of the formats that it meets.
 READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".txt", ".dat", ".asc", ".lvm"], _TEXT),
-    **dict.fromkeys([".uff", ".uff58", ".unv"], "instruments:read_uff"),
+    **dict.fromkeys([".csv", ".tsv", ".txt", ".dat", ".asc", ".lvm", ".xls"], _TEXT),
+    **dict.fromkeys([".uff", ".uff58", ".ufb", ".unv"], "instruments:read_uff"),
     ".tdms": "instruments:read_tdms",
     ".mat": "matlab:read_mat",
     ".npy": "arrays:read_npy",
@@ -56,7 +56,7 @@ def read_columns(path: Path) -> list[Column]:
             columns: list[Column] = reader(path)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except ImportError:
+    except (ImportError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
         raise InputError(

@@ -157,6 +157,11 @@ def _column(table: _Table, i: int, lines: Lines) -> Column | None:
         is_text = kind != "n" and is_word(text) and bool(np.isnan(values).all())
         fault = column.blame(sample, f"{text[:40]!r} is not a number")
         return replace(column, fault=fault, is_text=is_text)
+    if not name and _starts_with_a_setting(values):
+        cause = (
+            f"{values[0]:g} is far beyond all samples. If it is a rate or a count, delete the line"
+        )
+        return replace(column, fault=column.blame(0, cause))
     if (sample := _find_thousands(values)) >= 0:
         cause = (
             f"{values[sample]:.3f} is ambiguous among whole numbers in the hundreds. "
@@ -275,6 +280,12 @@ def _clock(seconds: NDArray[np.float64]) -> NDArray[np.timedelta64]:
     if (seconds[1:] < seconds[:-1]).any():
         seconds = np.unwrap(seconds, period=12 * 3600)
     return np.round(seconds * 1e9).astype("timedelta64[ns]")
+
+
+def _starts_with_a_setting(values: NDArray[Any]) -> bool:
+    """Up to three lone numbers may stand above the samples."""
+    is_whole = len(values) > 64 and values[0] >= 100 and values[0] % 1 == 0
+    return bool(is_whole and values[0] > 20 * max(values[3:].max(), -values[3:].min()) > 0)
 
 
 def _find_thousands(values: NDArray[Any]) -> int:

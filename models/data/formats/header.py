@@ -137,6 +137,11 @@ def _layout(head: list[str], sample: list[str], separator: str) -> Layout:
     # A row of data with a fault in it must be reported, and not skipped like a title.
     while first and _is_damaged(head[indices[first - 1]], separator, usual):
         first -= 1
+    # Nor does a title repeat, as a logger's OVERLOAD does.
+    last = rows[first - 1]
+    if first > 2 and rows[first - 3 : first] == [last] * 3 and last[-1][0].isalpha():
+        while first and rows[first - 1] == last:
+            first -= 1
 
     start, following = indices[first], indices[first + 1 :]
     above = [i for i in reversed(indices[:first]) if re.search(r"\w", head[i])]

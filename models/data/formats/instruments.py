@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,15 +11,15 @@ import numpy as np
 
 from ...errors import InputError
 from ..channels.names import SECONDS, simplified, split_unit
-from ..columns import Column, rate_from
+from ..columns import SIX_DIGITS, Column, rate_from
 from .encoding import open_text
 
 # pyuff and lvm_read hold each sample as a Python object, which needs several times the file's size.
 MAX_PARSED_IN_PYTHON = 2**30
 _TDMS_LEAD_IN, _TDMS_BIG_ENDIAN, _TDMS_OPEN_ENDED = 28, 1 << 6, 2**64 - 1
 _UFF_DIRECTIONS = ["", "X", "Y", "Z", "RX", "RY", "RZ"]
-# The half of a unit in the sixth digit, which is the last that these formats are sure to write.
-_SIX_DIGITS = 5e-6
+# Clocks are divided down from these.
+_USUAL_RATES = np.array([k * 2**a * 5**b for k in (1, 3, 441) for a in range(18) for b in range(8)])
 
 
 def _sampled(name: str, values: Any, interval: float | None, unit: str) -> Column:
@@ -30,7 +31,7 @@ def _sampled(name: str, values: Any, interval: float | None, unit: str) -> Colum
     # LabVIEW writes an interval of 1 s where none was set.
     if not (interval and scale and 0 < interval < math.inf) or interval * scale == 1:
         return Column(name, values)
-    return Column(name, values, sample_rate=rate_from(interval * scale, _SIX_DIGITS))
+    return Column(name, values, sample_rate=rate_from(interval * scale, SIX_DIGITS))
 
 
 def _check_size(path: Path) -> None:
@@ -76,7 +77,7 @@ def _is_truncated_tdms(file: BinaryIO, size: int) -> bool:
 
 
 def read_uff(path: Path) -> list[Column]:
-    """Dataset 58, as text or binary. Each record is one channel."""
+    """Dataset 58, as text or binary. A channel is one record, or several that follow in time."""
     import pyuff
 
     _check_size(path)
@@ -93,22 +94,43 @@ def read_uff(path: Path) -> list[Column]:
     ]
     if not records:
         raise InputError("it has no dataset 58 with a time signal")
-    names = [record["id1"] for record in records]
-    if len(set(names)) < len(names) or {"", "NONE"} & set(names):
-        names = [_uff_point(record) for record in records]
-    columns = []
-    for name, record in zip(names, records, strict=True):
-        count, unit = record["num_pts"], record["abscissa_axis_units_lab"]
-        if len(record["data"]) < count:
-            raise InputError(
-                f"it is truncated: {name} has {len(record['data'])} of {count} samples"
-            )
+    channels: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    for record in records:
+        if len(record["data"]) < record["num_pts"]:
+            found = f"{len(record['data'])} of {record['num_pts']}"
+            raise InputError(f"it is truncated: {record['id1']} has {found} samples")
+        key = record["id1"], _uff_point(record), record["rsp_ent_name"]
+        channels.setdefault(key, []).append(record)
+    # The first of these that tells the channels apart names them.
+    choices = [*zip(*channels, strict=True), [f"{entity} {point}" for _, point, entity in channels]]
+    names = next(
+        (x for x in choices if len(set(x)) == len(x) and not {"", "NONE"} & set(x)),
+        [" ".join(key) for key in channels],
+    )
+    pairs = zip(names, channels.values(), strict=True)
+    return [column for name, blocks in pairs for column in _uff_columns(name, blocks)]
+
+
+def _uff_columns(name: str, blocks: list[dict[str, Any]]) -> list[Column]:
+    def joined(key: str) -> Any:
         # Some writers pad the last line with zeros.
-        values, is_even = record["data"][:count], record["abscissa_spacing"] == 1
-        if not is_even:
-            columns.append(Column("time", record["x"][:count], unit=unit))
-        columns.append(_sampled(name, values, record["abscissa_inc"] if is_even else None, unit))
-    return columns
+        return np.concatenate([block[key][: block["num_pts"]] for block in blocks])
+
+    unit, interval = blocks[0]["abscissa_axis_units_lab"], blocks[0]["abscissa_inc"]
+    if blocks[0]["abscissa_spacing"] != 1:
+        return [Column("time", joined("x"), unit=unit), _sampled(name, joined("data"), None, unit)]
+    column = _sampled(name, joined("data"), interval, unit)
+    for earlier, later in pairwise(blocks):
+        start = later["abscissa_min"]
+        late = start - earlier["abscissa_min"] - earlier["num_pts"] * interval
+        if (
+            abs(late) > interval / 2 + 4 * SIX_DIGITS * abs(start)
+            or later["abscissa_inc"] != interval
+        ):
+            cause = "has a gap before" if late > 0 else "names several sensors, or repeats, in"
+            fault = f"channel {name} {cause} its record that starts at {start:g}. Split the file"
+            return [replace(column, fault=fault)]
+    return [column]
 
 
 def _uff_point(record: dict[str, Any]) -> str:
@@ -132,14 +154,22 @@ def read_lvm(path: Path) -> list[Column]:
     if len(segments[-1]["data"]) < segments[-1]["Samples"][0]:
         raise InputError("it is truncated: its last segment has fewer samples than its header says")
     has_time = "X_Value" in names
-    if not has_time:
+    restarts = (
+        has_time
+        and len(segments) > 1
+        and all(
+            later["data"][0, 0] == earlier["data"][0, 0] and _elapsed(earlier, later) > 0
+            for earlier, later in pairwise(segments)
+        )
+    )
+    if restarts or not has_time:
         _check_consecutive(segments)
     columns = []
     for i, name in enumerate(names[:-1] if names[-1] == "Comment" else names):
         values = np.concatenate([segment["data"][:, i] for segment in segments])
         # A slower channel ends in empty cells, and an unused one has nothing else.
         values = values[: len(np.trim_zeros(~np.isnan(values), "b"))]
-        if not len(values):
+        if not len(values) or (name == "X_Value" and restarts):
             continue
         if name == "X_Value":
             columns.append(Column(name, values, unit="s" if first["Delta_X"][0] != 1 else ""))
@@ -148,16 +178,35 @@ def read_lvm(path: Path) -> list[Column]:
         cell = i - has_time
         # The first time column gives the rate more exactly than Delta_X, which may have two digits.
         interval = first["Delta_X"][cell]
-        if has_time and interval == first["Delta_X"][0]:
+        if has_time and not restarts and interval == first["Delta_X"][0]:
             interval = None
         dimension = first["X_Dimension"][cell] if "X_Dimension" in first else ""
-        columns.append(_sampled(name, values, interval, dimension))
+        columns.append(_with_usual_rate(_sampled(name, values, interval, dimension), interval))
     return columns
+
+
+def _with_usual_rate(column: Column, interval: float | None) -> Column:
+    """With six decimals, as LabVIEW writes Delta_X, 0.000195 stands for 5,120 Hz."""
+    if not (column.sample_rate and interval and round(interval, 6) == interval):
+        return column
+    errors, uncertainty = np.abs(_USUAL_RATES / column.sample_rate - 1), 5e-7 / interval
+    rate = _USUAL_RATES[errors.argmin()] if errors.min() <= uncertainty else column.sample_rate
+    return replace(column, sample_rate=float(rate), rate_uncertainty=2 * uncertainty)
+
+
+def _elapsed(earlier: dict[str, Any], later: dict[str, Any]) -> float:
+    """Seconds between the starts of two segments, from X0 or else from their clocks."""
+
+    def clock(segment: dict[str, Any]) -> float:
+        hours, minutes, seconds = map(float, segment["Time"][0].replace(",", ".").split(":"))
+        return 3600 * hours + 60 * minutes + seconds
+
+    if later["X0"][0] != earlier["X0"][0] or "Time" not in earlier:
+        return float(later["X0"][0] - earlier["X0"][0])
+    return (clock(later) - clock(earlier)) % 86_400
 
 
 def _check_consecutive(segments: list[dict[str, Any]]) -> None:
     for number, (earlier, later) in enumerate(pairwise(segments), 2):
-        elapsed = later["X0"][0] - earlier["X0"][0]
-        # X0 stays 0 where each segment counts from its own start.
-        if elapsed > 1.05 * len(earlier["data"]) * earlier["Delta_X"][0]:
+        if _elapsed(earlier, later) > 1.05 * len(earlier["data"]) * earlier["Delta_X"][0]:
             raise InputError(f"there is a gap before segment {number}. Split the file there")

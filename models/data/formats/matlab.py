@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pymatreader
 
+from ..channels.names import stated_rate
 from ..columns import Column, frame_columns, matrix_columns
 
 # MATLAB keeps the contents of objects, such as tables and strings, under these names.
@@ -30,7 +32,24 @@ def read_mat(path: Path) -> list[Column]:
     for warning in caught:
         warnings.warn(warning.message, stacklevel=1)
     names = sorted(name for name in variables if not name.startswith(("__", "#")))
-    return [column for name in names for column in _columns(name, variables[name])]
+    return _with_stated_rates([c for name in names for c in _columns(name, variables[name])])
+
+
+def _with_stated_rates(columns: list[Column]) -> list[Column]:
+    """A scalar such as `Fs` speaks for the signals beside it and inside their structs."""
+    rates: dict[str, set[float]] = {}
+    for column in columns:
+        struct, dot, name = column.name.rpartition(".")
+        is_scalar = len(column.values) == 1 and column.values.dtype.kind in "iuf"
+        if is_scalar and (rate := stated_rate(name, float(column.values[0]))):
+            rates.setdefault(struct + dot, set()).add(rate)
+
+    def with_rate(column: Column) -> Column:
+        innermost = max(filter(column.name.startswith, rates), key=len, default=None)
+        own = set() if innermost is None else rates[innermost]
+        return replace(column, sample_rate=min(own)) if len(own) == 1 else column
+
+    return list(map(with_rate, columns))
 
 
 def _plain(value: Any) -> Any:

@@ -1,18 +1,26 @@
 """Recordings in text, whose first lines tell the format better than their suffix does."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from ...errors import InputError
+from ..channels.names import stated_rate
 from ..columns import Column
 from .delimited import read_rows
 from .encoding import open_text
-from .header import LONGEST_LINE, ONE_ROW_PER_SAMPLE, find_layout
+from .header import LONGEST_LINE, NUMBER, ONE_ROW_PER_SAMPLE, find_layout, split
 from .instruments import read_lvm, read_uff
 
 HEAD_LINES = 1000
 # A line of -1, the number of a dataset, and then anything but a third lone number.
 _UFF_START = re.compile(r"\s*    -1 *\n +\d+(b.*| *)\n(?! *-?\d+ *\n)")
+_SETTING = re.compile(
+    r"\W{0,9}(?P<name>[^\W\d][\w /\[\]()]{0,40}?)[\"\s:=,;]{1,40}"
+    rf"(?P<number>{NUMBER.pattern})[\"\s,;]{{0,9}}(?P<unit>[^\W\d][\w/]{{0,5}}|)[\"\s,;]*"
+)
 
 
 def read_text(path: Path) -> list[Column]:
@@ -28,5 +36,22 @@ def read_text(path: Path) -> list[Column]:
             raise InputError(
                 f"a line is over {LONGEST_LINE:,} characters long. {ONE_ROW_PER_SAMPLE}"
             )
-        layout = find_layout([line.rstrip("\r\n") for line in head])
-        return read_rows("".join(head[layout.start :]), file, layout)
+        lines = [line.rstrip("\r\n") for line in head]
+        layout = find_layout(lines)
+        columns = read_rows("".join(head[layout.start :]), file, layout)
+    rates = set(filter(None, _stated_rates(lines[: layout.start], layout.separator)))
+    return [replace(c, sample_rate=min(rates)) for c in columns] if len(rates) == 1 else columns
+
+
+def _stated_rates(settings: list[str], separator: str) -> Iterator[float | None]:
+    """From lines such as `Sample rate: 12.8 kHz`, or from a name with its value below it."""
+    for line, below in pairwise([*settings, ""]):
+        if setting := _SETTING.fullmatch(line):
+            name, number, unit = setting.group("name", "number", "unit")
+            # 12,800 Hz and 12.800 Hz both mean thousands, but 12.800 kHz does not.
+            if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number) and unit.lower() in ("", "hz"):
+                number = re.sub("[.,]", "", number) if "khz" not in name.lower() else number
+            yield stated_rate(name, float(number.replace(",", ".")), unit)
+        for name, cell in zip(split(line, separator), split(below, separator), strict=False):
+            if NUMBER.fullmatch(cell):
+                yield stated_rate(name, float(cell.replace(",", ".")))
