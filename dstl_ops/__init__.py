@@ -8,6 +8,7 @@ from .gate import sa_convlstm_step
 from .mmd import jmmd, lmmd, mk_mmd
 from .two_sample import mmd_test
 
+__version__ = "0.2.0"
 __all__ = [
     "DriftMonitor",
     "cor_mmd",

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
 import torch
+
+import dstl_ops
 
 from ..data.recordings import Recording
 from ..data.task import Task
@@ -96,7 +97,7 @@ def execute(task: Task, settings: Settings, *, baseline: bool, progress: bool) -
         "channels": model.channels,
         "device": str(find_device(settings.device)),
         "threads": torch.get_num_threads(),
-        "versions": {name: version(name) for name in ("dstl_ops", "torch")},
+        "versions": {"dstl_ops": dstl_ops.__version__, "torch": str(torch.__version__)},
         "seconds": round(time.perf_counter() - started, 1),
     }
     warnings = list(
