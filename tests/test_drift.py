@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import torch
 from scipy import stats
@@ -147,7 +146,7 @@ def test_frames_are_matched_by_name_whatever_holds_them():
     reference, batch = trips(rng, 200), trips(rng, 30)
     expected = outcome(DriftMonitor(reference, seed=0).test(batch))
     for convert in (
-        pl.from_pandas,
+        pytest.importorskip("polars").from_pandas,
         pd.DataFrame.convert_dtypes,
         lambda x: x.astype({"zone": "category", "passengers": float, "is_shared": object}),
     ):

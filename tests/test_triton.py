@@ -56,6 +56,15 @@ def test_sound_kernels_pass_their_check(coarse, monkeypatch, recwarn, variant):
 
 
 @interpreted
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_sound_kernels_pass_their_check_with_row_weights(coarse, monkeypatch, estimator):
+    monkeypatch.delattr(interpreter.CoarseTritonBackend, "passes")
+    weights = {"source_weights": torch.arange(1.0, 10), "target_weights": torch.ones(9)}
+    dstl_ops.mk_mmd(*make("mk_mmd", 9, 9).features, estimator=estimator, **weights)
+    assert list(coarse.verdicts.values()) == [True]
+
+
+@interpreted
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_sound_kernels_pass_their_check_in_other_dtypes(coarse, monkeypatch, dtype):
     monkeypatch.delattr(interpreter.CoarseTritonBackend, "passes")

@@ -85,7 +85,7 @@ def test_another_machines_model_takes_the_geometry(carried_over, tmp_path):
     found, doubts = exported(model, tmp_path, feed)
     expected = [list(diagnosis_of(model, r).probabilities.values()) for r in recordings]
     assert_close(found[:4], np.array(expected))
-    assert doubts[0] == ["no fault lines"]
+    assert doubts[0] == {"no fault lines"}
     assert [bool(reasons) for reasons in doubts[1:]] == [False] * 3 + [True] * 4
     assert np.isfinite(found).all() and (found[6:] == 0.25).all()
 

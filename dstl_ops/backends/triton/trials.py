@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import constants
 from ..first_use import sample
-from ..interface import Features, Operands, Problem, accumulation_dtype
+from ..interface import NO_OPERANDS, Features, Operands, Problem, accumulation_dtype
+from ..reference.losses import pair_weights
 
 ROWS, WIDTH = 137, 70
 
@@ -38,13 +39,10 @@ def like_loss(
                 scales=(1.0, 0.5), weights=(1.0, 1.0), bandwidth=bandwidth, live=False, power=2.0
             )
         )
-    n = len(rows[0])
-    weights = torch.where(torch.arange(ROWS, device=device)[:, None] < n, ROWS - n, -n) / ROWS**2
+    weights = pair_weights(problem, rows[0].double(), len(rows[1]), NO_OPERANDS)
     bandwidths = torch.zeros(len(kernels), device=device)
     made = zip((labels, probabilities, weights, bandwidths), operands, strict=True)
     own = Operands(*[None if x is None or like is None else x.to(like.dtype) for x, like in made])
-    if own.weights is not None:  # whose sum must be 0 in its own dtype
-        own.weights.sub_(own.weights.mean())
     return problem._replace(kernels=tuple(kernels), mmd_weight=1.0), layers, own
 
 
