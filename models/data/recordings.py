@@ -120,10 +120,11 @@ def load(entry: Entry, wanted: Sequence[str] = ()) -> Recording:
             + listing(lengths)
         )
     rate, names = _sample_rate(entry, chosen), tuple(column.name for _, column in chosen)
+    rpm = None
     if tachometer:
         rpm = _speeds(*tachometer, rate and len(rows[0]) / rate, entry.pulses_per_turn)
-    else:
-        rpm = None if entry.rpm is None else np.array([entry.rpm], np.float32)
+    elif entry.rpm is not None:
+        rpm = np.array([entry.rpm], np.float32)
     return Recording(entry, _stacked(rows), names, rate, rpm, is_listed=is_listed)
 
 
