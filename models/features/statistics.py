@@ -128,7 +128,8 @@ def _singular_entropy(autocorrelation: Tensor, edges: Tensor) -> Tensor:
     """
     lags = torch.arange(EMBEDDING)
     wrapped = edges.unfold(1, EMBEDDING, 1).contiguous()
-    gram = autocorrelation[:, (lags[:, None] - lags).abs()].baddbmm_(wrapped.mT, wrapped, alpha=-1)
+    gram = autocorrelation[:, (lags[:, None] - lags).abs()]
+    gram -= torch.einsum("bji,bjk->bik", wrapped, wrapped)  # for ONNX, as in onnx_eigenvalues.py
     singular = torch.linalg.eigvalsh(gram).clamp_min(0).sqrt()
     entropy: Tensor = torch.special.entr(_ratio(singular, singular.sum(1, keepdim=True))).sum(1)
     return entropy

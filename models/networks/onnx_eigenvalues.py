@@ -33,7 +33,8 @@ def _jacobi(
         tangent = sign * coupling / op.Max(length, op.CastLike(1e-30, length))
         rotation = (identity + tangent * partner) / op.Sqrt(1.0 + tangent * tangent)
         move = op.MatMul(rotation, reseat)
-        matrix = op.MatMul(op.MatMul(op.Transpose(move, perm=[0, 2, 1]), matrix), move)
+        # Older onnxruntime fuses a Transpose and a MatMul into an operator that lacks float64.
+        matrix = op.MatMul(op.Einsum(move, matrix, equation="bji,bjk->bik"), move)
         matrix = 0.5 * (matrix + op.Transpose(matrix, perm=[0, 2, 1]))
     return op.ReduceSum(matrix * identity, [-1], keepdims=0)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from dstl_models import InputError
 from dstl_models.data.manifest import Geometry, read_manifest, write_manifest
+from dstl_models.diagnosis import tensor_file
 from scipy.signal import resample_poly
 
 import dstl_ops
@@ -35,6 +36,14 @@ def test_the_default_method_carries_over_to_another_bearing(carried_over, two_ma
 def test_the_saved_model_repeats_the_runs_diagnosis(carried_over, two_machines):
     folder, result = carried_over
     assert dstl_models.predict(folder, two_machines, condition="8") == result.diagnoses
+
+
+def test_a_model_file_with_the_constants_of_0_2_0_opens(carried_over, two_machines, tmp_path):
+    folder, result = carried_over
+    tensors, saved = tensor_file.read(folder / "model.safetensors")
+    saved["constants"]["impulsive_sigmas"] = 4.0
+    (tmp_path / "model.safetensors").write_bytes(tensor_file.to_bytes(tensors, saved))
+    assert dstl_models.predict(tmp_path, two_machines, condition="8") == result.diagnoses
 
 
 def test_predict_takes_any_rate_and_channels_but_needs_the_geometry(carried_over, tmp_path):
