@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import peers
 import pytest
 import torch
 from harness import machine
@@ -13,7 +14,7 @@ import dstl_ops
 
 
 @pytest.mark.row("DriftMonitor.test", REST)
-@pytest.mark.parametrize("rows, width", [(32_000, 384), (1_000_000, 64)])
+@pytest.mark.parametrize("rows, width", [(800, 384), (32_000, 384), (1_000_000, 64)])
 def test_drift(measure: Callable[..., None], rows: int, width: int) -> None:
     reference, batch = (torch.randn(count, width, device=machine.DEVICE) for count in (rows, 100))
     monitor = dstl_ops.DriftMonitor(reference)
@@ -21,4 +22,7 @@ def test_drift(measure: Callable[..., None], rows: int, width: int) -> None:
         OURS: Contender(lambda: monitor.test(batch), "ours", shows_memory=True),
         "batch @ reference.T": Contender(lambda: batch @ reference.T, "other"),
     }
+    if peers.has_alibi_detect(rows + len(batch), monitor.permutations):
+        peer = peers.alibi_detect(reference, batch, monitor.permutations)
+        contenders["alibi-detect"] = Contender(peer, "other")
     measure("random, float32", f"{rows} + 100 × {width}", contenders)
