@@ -188,7 +188,7 @@ def test_100_000_rows_of_80_features_take_under_300_mb(work, op):
     assert 0 < work.bytes < 300e6 - gradient.nbytes
 
 
-PRODUCTS = {"pair_forward", "pair_gradient", "write_distances"}
+PRODUCTS = {"pair_forward", "pair_gradient", "sum_rows_by_bin"}
 
 
 @pytest.mark.parametrize(

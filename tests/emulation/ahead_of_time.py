@@ -49,8 +49,8 @@ def two_sample_test():
     blocks.sum_blocks(problem, Plan(codes.TILES, codes.FLOAT32), features, Operands(), starts)
 
 
-def gate_step(length, dtype, carries):
-    gates, cell = empty(8, 80, length, dtype=dtype), empty(8, 20, length, dtype=dtype)
+def gate_step(dtype, carries):
+    gates, cell = empty(8, 80, 64, dtype=dtype), empty(8, 20, 64, dtype=dtype)
     weight = empty(4, 2, 7, dtype=torch.promote_types(dtype, torch.float32))
     gate.forward(gates, cell, weight)
     gate.backward(gates, cell, weight, cell, cell if carries else None)
@@ -74,8 +74,8 @@ CALLS = {
     "jmmd": lambda: loss(
         JOINT, pairs=codes.DISTINCT_PAIRS, weights=ROW_WEIGHTS, bandwidths=BANDWIDTHS
     ),
-    "gate": lambda: gate_step(2048, torch.float16, True),
-    "gate-float64": lambda: gate_step(3, torch.float64, False),
+    "gate": lambda: gate_step(torch.float16, True),
+    "gate-float64": lambda: gate_step(torch.float64, False),
 }
 
 

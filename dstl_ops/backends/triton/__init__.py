@@ -28,7 +28,6 @@ from ..interface import (
 )
 from ..reference import REFERENCE
 from . import blocks, gate, losses, trials
-from .language import block_for
 
 IS_INTERPRETED = not isinstance(losses.finish, triton.JITFunction)
 # Runs a small case, with our kernels or else with the reference.
@@ -37,7 +36,6 @@ Trial = Callable[[bool], Sequence[Tensor]]
 
 class TritonBackend(Backend):
     cheap_float64_products = float("inf")  # CORAL is the reference's, and so needs no retry
-    sums_both_terms = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -145,9 +143,6 @@ class TritonBackend(Backend):
         def trial(is_ours: bool) -> Any:
             return (ours if is_ours else reference)(*trials.like_step(*tensors))
 
-        key = (
-            block_for(tensors[1].shape[2], gate.MAX_BLOCK),
-            *[x if x is None else x.dtype for x in tensors],
-        )
+        key = tuple([x if x is None else x.dtype for x in tensors])
         with self._on_device():
             return (ours if self.passes(key, trial) else reference)(*tensors)

@@ -34,11 +34,6 @@ def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
 
 
-def block_for(size: int, most: int) -> int:
-    """The power of two from 16 to `most` that best holds `size`."""
-    return min(most, max(16, 1 << (size - 1).bit_length()))
-
-
 def to_bits(value: float) -> int:
     """Triton would round a float argument to float32."""
     return int(struct.unpack("q", struct.pack("d", value))[0])

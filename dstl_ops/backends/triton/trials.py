@@ -35,9 +35,7 @@ def like_loss(
         bandwidth = {constants.POLYNOMIAL: WIDTH}.get(spec.family, constants.MEAN_BANDWIDTH)
         bandwidth = spec.bandwidth if spec.bandwidth == constants.TENSOR_BANDWIDTH else bandwidth
         kernels.append(
-            spec._replace(
-                scales=(1.0, 0.5), weights=(1.0, 1.0), bandwidth=bandwidth, live=False, power=2.0
-            )
+            spec._replace(scales=(1.0, 0.5), weights=(1.0, 1.0), bandwidth=bandwidth, power=2.0)
         )
     weights = pair_weights(problem, rows[0].double(), len(rows[1]), NO_OPERANDS)
     bandwidths = torch.zeros(len(kernels), device=device)

@@ -12,7 +12,7 @@ from torch import Tensor, float64
 
 from ... import constants as shared
 from ...interface import Features, Operands, Plan, Problem
-from ...reference.losses import centred, is_a_norm
+from ...reference.losses import is_a_norm
 from ..language import (
     block_range,
     from_bits,
@@ -29,14 +29,6 @@ from .pairs import pair_forward, pair_gradient
 from .prepare import CONSTANTS, INVERSE_BANDWIDTH, KERNEL_UNIT, SCALE, SCATTER, TILE
 
 PANEL_ROWS, SLAB, FINISHED_ROWS = 4096, 32, 8
-
-
-def panel_corners(height: int, layers: int, plan: Plan) -> tuple[int, list[tuple[int, int]]]:
-    """The edge of a panel, and the first row and column of each that this rank covers."""
-    count = -(-height * math.isqrt(4 * layers) // (2 * PANEL_ROWS))
-    edge = round_up(-(-height // count), TILE)
-    corners = [(top, left) for top in range(0, height, edge) for left in range(0, height, edge)]
-    return edge, corners[plan.rank :: plan.ranks]
 
 
 @kernel
@@ -104,14 +96,16 @@ def mmd(
     weights, counted, divisor = _weights(problem, domains, operands, loss.dtype)
 
     height = len(layers[0].x)
-    edge, corners = panel_corners(height, len(layers), plan)
+    spans = -(-height * math.isqrt(4 * len(layers)) // (2 * PANEL_ROWS))
+    edge = round_up(-(-height // spans), TILE)
+    corners = [(top, left) for top in range(0, height, edge) for left in range(0, height, edge)]
     panel = loss.new_empty(len(layers) + 2 * (len(layers) > 1), edge, edge)
     exact_tiles = loss.new_empty(len(layers), round_up((edge // TILE) ** 2, 16), dtype=torch.bool)
     sums = loss.new_zeros((edge // TILE) ** 2, dtype=float64)
     gradients = [torch.zeros_like(layer.x) if outputs else None for layer in layers]
     pitches = [layer.x.shape[1] for layer in layers]
     columns = 0 if weights is None else weights.shape[1]
-    for top, left in corners:
+    for top, left in corners[plan.rank :: plan.ranks]:
         down, across = (min(edge, height - first) // TILE for first in (top, left))
         for i, spec in enumerate(specs):
             pair_forward[across, down](
@@ -136,8 +130,6 @@ def mmd(
             divisor, n, count, domains[i][0].shape[1], to_bits(factor), to_bits(floor),
             i, len(layers), FINISHED_ROWS, 4 * TILE,
         )  # fmt: skip
-        if own and specs[i].live:
-            _remove_radial_part(domains[i], own)
 
 
 def _weights(
@@ -154,11 +146,3 @@ def _weights(
             least = classes.find_likeliest(torch.cat(pair)).amin(0, keepdim=True)
             counted = torch.where(least == classes.INVALID.value, math.nan, 0.0).double()
     return operands.weights, counted, 1
-
-
-def _remove_radial_part(features: Features, gradients: list[Tensor]) -> None:
-    """A live bandwidth makes scaling z change nothing, so the gradient has no part along z."""
-    z = centred(torch.cat(list(features)).double())
-    along = (torch.cat(gradients) * z).sum() / z.square().sum().clamp(min=1e-300)
-    for gradient, rows in zip(gradients, z.split(list(map(len, features))), strict=True):
-        gradient.sub_(along * rows)

@@ -7,7 +7,8 @@ from torch import Tensor
 from ... import constants as shared
 from ..language import block_range, ceil_div, kernel, load_wide, rows_of
 
-INSPECTED_ROWS, ROWS, CLASSES = 64, 256, 16  # that a program takes at a time
+# The rows and classes that a program of each kernel takes at a time.
+INSPECTED_ROWS, INSPECTED_CLASSES, ROWS, CLASSES = 64, 16, 1024, 4
 TOLERANCE = tl.constexpr(shared.PROBABILITY_TOLERANCE)
 NO_CLASS, INVALID = tl.constexpr(-1), tl.constexpr(-2)
 
@@ -85,7 +86,7 @@ def weigh_classes(
 def find_likeliest(probabilities: Tensor) -> Tensor:
     likeliest = probabilities.new_empty(len(probabilities), dtype=torch.int32)
     inspect_rows[ceil_div(len(likeliest), INSPECTED_ROWS),](
-        probabilities, likeliest, *probabilities.shape, INSPECTED_ROWS, CLASSES
+        probabilities, likeliest, *probabilities.shape, INSPECTED_ROWS, INSPECTED_CLASSES
     )
     return likeliest
 

@@ -88,7 +88,7 @@ def pair_forward(
     tl.store(exact_tiles + number, is_exact)
     value, slope = evaluate_kernel(distance, table, components, inverse_bandwidth, family)
     # Pair weights sum to 0, so a constant may be taken from K, and the sum then keeps more digits.
-    # Without the diagonal K(0) could bury all the terms, and K at the mean distance serves.
+    # That is K(0). Without the diagonal all terms may be tiny, and it is K at the mean distance.
     typical = tl.full((1,), 0, dtype) + tl.load(constants + MEAN_DISTANCE).to(dtype) * is_distinct
     shift, _slope = evaluate_kernel(typical, table, components, inverse_bandwidth, family)
     excess = value - shift[:, None]
