@@ -1,6 +1,7 @@
 """Fused kernels for domain adaptation in PyTorch."""
 
 from . import kernels, nn
+from ._ops.autograd import stored as _stored  # noqa: F401, since it registers an operator
 from .backends.selection import use_backend
 from .coral import cor_mmd, coral
 from .drift import DriftMonitor

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ._ops import checks, inputs, samples
@@ -104,6 +105,7 @@ def mmd_test(
         )
     inputs.check_rows(settings[0][0], features)
     n, m = map(len, features)
+    features = samples.widened_for_outliers(features)
     if block is None:
         for name, rows in zip(("source", "target"), features, strict=True):
             samples.warn_if_neighbours_are_alike(name, rows)
@@ -112,10 +114,10 @@ def mmd_test(
             f"each sample must hold two blocks of {block} rows, but they have {n} and {m}"
         )
 
-    features, generator = samples.widened_for_outliers(features), np.random.default_rng(drawn)
+    generator = np.random.default_rng(drawn)
     bins = cut_into_bins(n, m, block or 1, generator)
     show = _Progress(progress, _steps(features) * len(settings) + permutations / 100_000)
-    sums, shares = kernel_sums(backend, kernel, features, bins, show)
+    sums, shares = kernel_sums(backend, settings, features, bins, show)
     found = []
     for is_source in draw_labellings(bins, permutations, generator):
         found.append(statistics(sums, is_source, n, m))
@@ -128,27 +130,25 @@ def mmd_test(
 
 def kernel_sums(
     backend: Backend,
-    kernel: Kernels,
+    settings: list[Setting],
     features: Features,
     bins: Bins,
     show: Callable[[float], None] = lambda work: None,
 ) -> tuple[Tensor, Tensor]:
     """The block sums as [kernels, bins, bins], and each kernel's weight in the p-value."""
-    parts = []
-    for each in kernel_settings(kernel, features[0].shape[1]):
+    parts, shares = [], [1 / len(settings)] * len(settings)
+    for each in settings:
         by_scale = _block_sums(backend, each, features, bins, show)
-        weights = by_scale.new_tensor([each[0].kernels[0].weights])
-        parts.append(torch.tensordot(weights, by_scale, 1))
-    shares = [1] * len(parts)
-    if kernel is None:
-        parts.append(by_scale[-len(NARROW_SCALES) :])
-        shares = [len(NARROW_SCALES)] + [1] * len(NARROW_SCALES)
-    sums = torch.cat(parts)
-    if not sums.isfinite().all():
+        parts.append(np.einsum("u,upq->pq", each[0].kernels[0].weights, by_scale))
+    if settings is _DEFAULT_SETTINGS:
+        # With many features the narrowest scales are 0 for all pairs, and rank no labelling.
+        parts += [x for x in by_scale[-len(NARROW_SCALES) :] if x.any()]
+        shares = [0.5] + [0.5 / len(NARROW_SCALES)] * (len(parts) - 1)
+    if not np.isfinite(sums := np.stack(parts)).all():
         raise ValueError(
             "the test has no result: the bandwidth is not above 0, or the kernel overflows"
         )
-    return sums, sums.new_tensor(shares)
+    return torch.from_numpy(sums), torch.from_numpy(np.array(shares))
 
 
 def _steps(features: Features) -> int:
@@ -158,11 +158,9 @@ def _steps(features: Features) -> int:
 
 def kernel_settings(kernel: Any, width: int) -> list[Setting]:
     """Each kernel takes a pass of its own."""
-    kernels = (
-        kernel
-        if isinstance(kernel, (list, tuple))
-        else [DEFAULT_KERNEL if kernel is None else kernel]
-    )
+    if kernel is None:
+        return _DEFAULT_SETTINGS
+    kernels = kernel if isinstance(kernel, (list, tuple)) else [kernel]
     checks.count("the number of kernels", len(kernels), MAX_KERNELS)
     layers = [layer_kernel(width, x, *KEYWORD_DEFAULTS) for x in kernels]
     settings = []
@@ -177,10 +175,13 @@ def kernel_settings(kernel: Any, width: int) -> list[Setting]:
     return settings
 
 
+_DEFAULT_SETTINGS: list[Setting] = kernel_settings(DEFAULT_KERNEL, 1)
+
+
 def _block_sums(
     backend: Backend, chosen: Setting, features: Features, bins: Bins, show: Callable[[float], None]
-) -> Tensor:
-    """[scales, bins, bins], on the CPU."""
+) -> NDArray[np.float64]:
+    """[scales, bins, bins]."""
     (problem, bandwidths), device, steps = chosen, features[0].device, _steps(features)
     operands = Operands(
         bandwidths=attach_bandwidths(features, bandwidths)[1] if bandwidths else None
@@ -189,13 +190,13 @@ def _block_sums(
     problem, operands = find_medians(backend, problem, sorted(features, key=len), operands)
     rows = torch.cat(list(features)).index_select(0, bins.order.to(device)).tensor_split(2)
     precision = constants.FLOAT64 if rows[0].dtype is torch.float64 else constants.FLOAT32
-    sums = torch.zeros((), dtype=torch.float64, device="cpu")
+    sums: Any = 0
     for step in range(steps):
         plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
         part = backend.sum_blocks(problem, plan, rows, operands, bins.starts.to(device))
-        sums = sums + part.cpu().double()
+        sums = sums + part.cpu().numpy()
         show(1)
-    return sums
+    return np.asarray(sums)
 
 
 class _Progress:

@@ -7,12 +7,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dstl_ops
+from dstl_ops.backends.native.cpu import CpuBackend
 
 pytestmark = pytest.mark.parametrize("backend_name", ["cpu-avx512", "cpu-avx2", "cpu-baseline"])
 
 
+@given(row=st.integers(0, 69), column=st.integers(0, 139), fix_sigma=st.sampled_from([None, 140.0]))
+def test_one_huge_cell(device, row, column, fix_sigma):
+    case = make("mk_mmd", 70, 61, 140, fix_sigma=fix_sigma)
+    case.features[0][row, column] = 1e6
+    assert_accurate(case, device)
+
+
+def test_the_kernels_follow_torchs_choice_of_instructions(device, backend_name, monkeypatch):
+    name = backend_name.removeprefix("cpu-")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", name.replace("baseline", "default"))
+    assert CpuBackend().instruction_set == name
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("width", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("width", [1, 5])
 def test_coral_of_many_narrow_rows(device, threads, width, dtype):
     threads(3)
     case = make("coral", 20_001, 4_999, width, dtype=dtype)

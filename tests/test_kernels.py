@@ -1,6 +1,7 @@
 """`kernel=`, tensor bandwidths and row weights on every back end, against the oracle."""
 
 from dataclasses import replace
+from functools import partial
 
 import oracle
 import pytest
@@ -159,12 +160,30 @@ def test_a_whole_weight_is_as_many_copies_of_the_row(device, repeats, name):
     )
 
 
-def test_row_weights_can_be_learned():
+@both_paths
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("name", ["gaussian", "energy"])
+def test_row_weights_can_be_learned(device, name, estimator, shape):
+    """A row of weight 0 gets its gradient too."""
+    case = make("mk_mmd", *shape)
+    weights = [torch.linspace(0, 1, rows) ** 2 for rows in shape[:2]]
+
+    def run(library, device, dtype):
+        leaves = [x.to(device, dtype).requires_grad_() for x in (*case.features, *weights)]
+        keywords = {"source_weights": leaves[2], "target_weights": leaves[3]}
+        loss = library.mk_mmd(*leaves[:2], estimator=estimator, kernel=KERNELS[name], **keywords)
+        return loss, *torch.autograd.grad(loss, leaves)
+
+    pairs = run(dstl_ops, device, torch.float32), run(oracle, "cpu", torch.float64)
+    for found, true in zip(*pairs, strict=True):
+        assert (found.cpu() - true).norm() <= 1e-4 * true.norm()
+
+
+def test_learnt_weights_beside_the_most_bandwidths():
     source, target = make("mk_mmd", dtype=torch.float64).features
     weights = torch.linspace(0.1, 1, 13, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(
-        lambda w: dstl_ops.mk_mmd(source, target, estimator="unbiased", source_weights=w), weights
-    )
+    loss = partial(dstl_ops.mk_mmd, source, target, kernel_mul=1.01, kernel_num=256)
+    assert torch.autograd.gradcheck(lambda w: loss(source_weights=w), weights, fast_mode=True)
 
 
 @pytest.mark.parametrize(

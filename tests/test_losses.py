@@ -159,7 +159,8 @@ def half_products(monkeypatch, backend_name, device):
 @pytest.mark.parametrize("shape", [(150, 131, 21), (90, 71, 530)], ids=str)
 @pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased", "jmmd"])
 def test_half_products(device, half_products, variant, shape):
-    case = make(variant, *shape, detach_bandwidth=False)
+    case = make(variant, *shape)
+    assert_accurate(replace(case, keywords=case.keywords | {"detach_bandwidth": False}), device)
     for each in (case, collapsed(case, 4)):
         _, gradient = assert_accurate(each, device, relaxed=True)
         true = each.map(torch.Tensor.double).run(oracle)[1]

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.checkpoint import checkpoint
 
 import dstl_ops
+from dstl_ops.backends.reference import losses as reference
 
 GPUS = ["gpu-cuda", "gpu-triton"]
 # What only traces or transforms a call never sees the back end, so one on a CPU is enough for it.
@@ -86,7 +87,7 @@ def test_opcheck(device, op):
     call = make(op, device)
     with OperatorLog() as log:
         call.run()
-    assert len(log.calls) == 2  # one forward, and one backward
+    assert len(log.calls) == (1 if op in LOSSES else 2)  # a loss has no backward of its own
     for operator, args in log.calls.items():
         torch.library.opcheck(operator, args)
 
@@ -129,6 +130,43 @@ def test_function_transforms(device, op):
     variations = [first, 1.5 * first]
     expected = torch.stack([torch.autograd.grad(scalar(x), x)[0] for x in variations])
     assert_close(torch.vmap(torch.func.grad(scalar))(torch.stack(variations)), expected)
+
+
+@on(KERNELS)
+@every_loss
+def test_vmap_and_grad_take_the_kernels(device, op, monkeypatch):
+    call = make(op, device)
+    first, *rest = call.leaves()
+    stack = torch.stack([first, 1.5 * first, first + 1], 1).detach().requires_grad_()
+
+    def loss(x):
+        return total(call.as_function(x, *rest))
+
+    values = torch.stack([loss(x) for x in stack.unbind(1)])
+    (gradient,) = torch.autograd.grad(values.sum(), stack)
+    monkeypatch.setattr(reference, "discrepancy", None)
+    found = torch.vmap(loss, 1)(stack)
+    assert_close((found, *torch.autograd.grad(found.sum(), stack)), (values, gradient))
+    assert_close(torch.vmap(torch.func.grad(loss), 1, 1)(stack), gradient)
+    with torch.no_grad():
+        assert_close(torch.vmap(torch.vmap(loss, 1))(stack[None]), values[None])
+
+
+@on(FAST)
+@every_loss
+def test_second_derivatives_through_function_transforms(device, op):
+    call = make_smooth(op, device)
+    first, *rest = call.leaves()
+
+    def loss(x):
+        return total(call.as_function(x, *rest))
+
+    def penalised(gradient_of):
+        return lambda x: loss(x).square() + gradient_of(x).square().sum()
+
+    plain = penalised(lambda x: torch.autograd.grad(loss(x), x, create_graph=True)[0])
+    expected = torch.autograd.grad(plain(first), first)[0]
+    assert_close(torch.func.grad(penalised(torch.func.grad(loss)))(first), expected)
 
 
 @on(FAST)

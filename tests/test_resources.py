@@ -59,7 +59,7 @@ import operator, torch
 from unittest.mock import patch
 with patch("operator.attrgetter", return_value=operator.attrgetter("no_such_name")):
     import dstl_ops
-assert dstl_ops.backends.torch_compat.graph_is_kept.__name__ == "_assume_so"
+assert dstl_ops.backends.torch_compat.graph_is_kept.__name__ == "_always_true"
 source = torch.tensor([[0.0], [2.0]], requires_grad=True)
 loss = dstl_ops.coral(source, torch.zeros(2, 1))
 loss.backward()

@@ -8,11 +8,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from cases import VARIANTS, assert_accurate, clustered, make
+from cases import make
 from torch.testing import assert_close
 
 import dstl_ops
-from dstl_ops.backends import reference, selection
+from dstl_ops.backends import selection
 from dstl_ops.backends.interface import UnavailableError
 from dstl_ops.backends.native.cpu import CpuBackend
 from dstl_ops.backends.reference import REFERENCE, ReferenceBackend
@@ -75,16 +75,31 @@ def test_a_gpu_without_either_gets_the_reference_and_both_reasons(monkeypatch):
 
 
 def test_other_devices_get_the_reference_without_a_warning():
-    assert selection.select(torch.device("mps")) is REFERENCE
+    assert selection.select(torch.device("xpu")) is REFERENCE
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_reference_is_accurate_on_a_device_without_float64(monkeypatch, variant):
-    monkeypatch.setattr(reference.losses, "widest_dtype", lambda device: torch.float32)
-    case = make(variant, **({"fix_sigma": (None, 1.68)} if variant == "jmmd" else {}))
-    with dstl_ops.use_backend("reference"):
-        for awkward in (case, case.map(lambda x: x + 1000), clustered(case, 1e-3)):
-            assert_accurate(awkward, CPU)
+class OnMps(torch.Tensor):
+    """Stands for a tensor on Apple's GPU, which has no float64."""
+
+    is_mps = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        assert not isinstance(result, torch.Tensor) or result.dtype is not torch.float64
+        return result
+
+
+def test_apples_gpu_is_served_by_the_cpu():
+    def run(source, target, weights, bandwidth):
+        loss = dstl_ops.mk_mmd(source, target, source_weights=weights, fix_sigma=bandwidth)
+        return torch.autograd.grad(loss, leaves), dstl_ops.mmd_test(source, target, seed=0).null
+
+    leaves = [torch.rand(x).requires_grad_() for x in [(9, 3), (7, 3), (9,), ()]]
+    assert_close(run(*[x.as_subclass(OnMps) for x in leaves]), run(*leaves), rtol=0, atol=0)
 
 
 def test_a_missing_extension_warns_once_and_says_how_to_fix_it(no_cpu_extension):

@@ -6,12 +6,15 @@ and the state dict of its layer. Never regenerate them: add files for a new vers
 
 from pathlib import Path
 
+import oracle
 import pytest
 import torch
 from calls import total
 from torch.testing import assert_close
 
 import dstl_ops
+from dstl_ops._ops.operands import weight_matrix
+from dstl_ops.backends.constants import DISTINCT_PAIRS
 
 load_file = pytest.importorskip("safetensors.torch").load_file
 STORED = Path(__file__).with_name("stored")
@@ -30,6 +33,24 @@ def test_an_exported_program(device):
     outputs = torch.export.load(STORED / "ops.pt2").module()(*inputs)
     assert_close(list(outputs), recorded("output"))
     assert_close(list(torch.autograd.grad(total(outputs), leaves)), recorded("gradient"))
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_the_operator_of_format_version_2(with_gradient):
+    """As version 2 recorded an unbiased, weighted mk_mmd under a Laplace kernel of two scales."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (6, 3), (5, 3), (6,), (5,)
+    leaves = [torch.rand(x, generator=generator).double().requires_grad_() for x in shapes]
+    weights = weight_matrix(DISTINCT_PAIRS, *leaves[2:])
+    found, *unread = torch.ops.dstl_ops.discrepancy(
+        leaves[:2], None, None, 6, [], [2], [1.0, 3.0], [0.7], [0], 1.0, 0.0, with_gradient,
+        [1.0, 4.0], [1.0, 1.0, 0.0, 0.0], weights,
+    )  # fmt: skip
+    kernel = dstl_ops.kernels.Laplace(0.7, (1, 4), (1, 3))
+    keywords = {"source_weights": leaves[2], "target_weights": leaves[3], "kernel": kernel}
+    true = oracle.mk_mmd(*leaves[:2], estimator="unbiased", **keywords)
+    assert len(unread) == 2 * with_gradient
+    assert_close(*[(x, *torch.autograd.grad(x, leaves)) for x in (found, true)])
 
 
 def test_the_layers_state_dict():

@@ -82,17 +82,11 @@ inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
   double least = HUGE_VAL, most = 0;
   for (int u = 0; u < count; ++u)
     if (weights.at(u) > 0) least = lesser(least, scales[u]), most = greater(most, scales[u]);
-  problem.kernel[problem.kernels++] = {family,
-                                       traits_of(family),
-                                       bandwidth,
-                                       live,
-                                       power,
-                                       offset,
-                                       expects_probabilities,
-                                       first,
-                                       count,
-                                       total,
-                                       least,
+  problem.kernel[problem.kernels++] = {family,    traits_of(family),
+                                       bandwidth, power,
+                                       offset,    expects_probabilities,
+                                       first,     count,
+                                       total,     least,
                                        most};
   for (int u = 0; u < count; ++u)
     args.component[problem.components++] = {1 / scales[u], weights.at(u) / total};
@@ -104,6 +98,8 @@ inline LossArgs to_loss_args(const ProblemTuple& problem_tuple, const PlanTuple&
                              const BatchTuple& batch_tuple) {
   const auto& [weighting, pairs, kernels, mmd_weight, coral_weight] = problem_tuple;
   const auto& [algorithm, precision, cancelled, is_retry, rank, ranks] = plan_tuple;
+  if (algorithm != DIFFERENCES && !kernels.empty() && coral_weight != 0)
+    throw std::invalid_argument("only a pass by differences takes an MMD and CORAL together");
   LossArgs args;
   args.plan = {algorithm, precision, static_cast<int*>(pointer(cancelled)), is_retry, rank, ranks};
   args.batch = to_batch(batch_tuple);

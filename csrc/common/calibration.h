@@ -48,8 +48,6 @@ struct LayerConstants {
   T gradient_unit;
   double bandwidth, inverse_bandwidth;  // for rows of z
   double scatter;                       // Σ‖z‖²
-  double gap;                           // Moments::gap between rows of z
-  bool live;
 };
 
 template <class T>
@@ -210,10 +208,8 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     layer.scale = scale_for<T>(batch, scatter);
     const double square = double(layer.scale) * layer.scale;
     layer.scatter = scatter * square;
-    layer.gap = constants.has_mmd ? moments.gap * square : 0;
     const double mean_distance = 2 * layer.scatter / (rows - 1);
     layer.mean_distance = T(layer.is_radial ? mean_distance : -2 * moments.mean_square * square);
-    layer.live = kernel.live && scatter > 0;
 
     const double given =
         kernel.bandwidth == TENSOR_BANDWIDTH ? batch.bandwidths[l] : kernel.bandwidth;
@@ -274,15 +270,10 @@ DSTL_SHARED double total_loss(const KernelConstants<T>& constants, const Sums& s
          constants.coral_unit * greater(sums.coral, 0.0);
 }
 
-// Whether float32 has lost CORAL: it is small beside its terms, or the domains lie too far apart.
-template <class T>
-DSTL_SHARED bool has_cancelled(int algorithm, const Batch& batch,
-                               const KernelConstants<T>& constants, const Sums& sums) {
+// Whether float32 has lost CORAL, because it is small beside its terms.
+DSTL_SHARED bool has_cancelled(int algorithm, const Sums& sums) {
   const double least = algorithm == COVARIANCES ? COVARIANCES_CANCELLATION : PAIRS_CANCELLATION;
-  const double rows = batch.total_rows(), gap = constants.layer[0].gap;
-  const double within =
-      constants.layer[0].scatter - gap * batch.rows[kSource] * batch.rows[kTarget] / rows;
-  return sums.coral < least * sums.coral_magnitude || gap > MAX_CORAL_GAP * within / rows;
+  return sums.coral < least * sums.coral_magnitude;
 }
 
 // Whether a pass with 16-bit products must be redone in float32. Rounding the operands gives each
@@ -296,17 +287,6 @@ DSTL_SHARED bool needs_full_products(const LayerConstants<T>& layer, double roun
   const double error = 2 * rounding * std::sqrt(terms);
   return !(error <= HALF_PRODUCTS_TOLERANCE * std::sqrt(gradient)) ||
          2 * mean_norm > NARROW_KERNEL_RATIO * layer.narrowest;
-}
-
-// With a bandwidth that follows the data, scaling z does not change the MMD, so its gradient has no
-// part along z. It is the gradient g for a fixed bandwidth, less the projection of g on z. Given
-// Σ g·z, this returns the multiple of z to take away. CORAL keeps its part of that sum, which is 4
-// times its value because it is homogeneous of degree 4.
-template <class T>
-DSTL_SHARED T radial_part(const KernelConstants<T>& constants, int l, double gradient_dot_z,
-                          const Sums& sums) {
-  const LayerConstants<T>& layer = constants.layer[l];
-  return T((gradient_dot_z - 4 * constants.coral_unit * sums.coral * layer.scale) / layer.scatter);
 }
 
 }  // namespace dstl

@@ -34,7 +34,6 @@ struct Kernel {
   int family;
   FamilyTraits traits;
   double bandwidth;
-  bool live;
   double power, offset;
   bool expects_probabilities;
   int first, count;                // its span of the problem's components, widest first

@@ -48,8 +48,6 @@ void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_core
                  const Allocate& allocate, std::uintptr_t handle) {
   const Stream stream(device, handle);
   const Plan& plan = args.plan;
-  if (plan.algorithm == TILES && args.problem.kernels > 0 && args.problem.coral_weight != 0)
-    throw std::invalid_argument("CUDA's tiles take an MMD or CORAL, but not both");
   if (on_tensor_cores && plan.algorithm == TILES && plan.precision == HALF_PRODUCTS)
     return run_pass<TileSum<Half, kLargeTile>>(args, allocate, stream);
   with_full_format(plan, on_tensor_cores, [&](auto format) {

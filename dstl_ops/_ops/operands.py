@@ -9,8 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.constants import DISTINCT_PAIRS
-from ..backends.interface import Features, accumulation_dtype, can_raise_on, widest_dtype
+from ..backends.constants import DISTINCT_PAIRS, POLYNOMIAL
+from ..backends.interface import (
+    Features,
+    Kernel,
+    Operands,
+    Problem,
+    accumulation_dtype,
+    can_raise_on,
+)
 from ..backends.torch_compat import under_forward_ad, under_function_transform, under_recording
 
 
@@ -18,7 +25,7 @@ def weight_matrix(pairs: int, source_weights: Tensor, target_weights: Tensor) ->
     """W for weighted rows: as in csrc/common/weights.h, with each row's weight in place of 1/n."""
     blocks, is_valid = [], []
     for domain, given in enumerate((source_weights, target_weights)):
-        given = given.to(widest_dtype(given.device))
+        given = given.double()
         weights = given / given.sum()
         squares = weights.square().sum()
         columns = [-weights if domain else weights]
@@ -35,6 +42,24 @@ def weight_matrix(pairs: int, source_weights: Tensor, target_weights: Tensor) ->
             )
         blocks.append(torch.stack(columns, 1))
     return torch.cat(blocks) * torch.where(is_valid[0] & is_valid[1], 1.0, math.nan)
+
+
+def weights_as_a_layer(
+    problem: Problem, operands: Operands, features: Features
+) -> tuple[Problem, Operands, Features]:
+    """The same loss, in a form that gives W its gradient 2KW, a sum over each row of K.
+
+    (WWᵀ)ᵢⱼ is a linear kernel on the rows of W. So those become the features of a second layer,
+    whose kernel multiplies K, and every pair weighs 1.
+    """
+    weights, bandwidths, n = operands.weights, operands.bandwidths, features[0].shape[0]
+    assert weights is not None
+    linear = Kernel(POLYNOMIAL, (1.0,), (1.0,), 1.0)
+    joint = Problem(problem.weighting, problem.pairs, (*problem.kernels, linear), *problem[3:])
+    bandwidths = None if bandwidths is None else bandwidths.repeat(2)
+    rows = weights.to(accumulation_dtype(features[0].dtype))
+    ones = Operands(weights=weights.new_ones(weights.shape[0], 1), bandwidths=bandwidths)
+    return joint, ones, [*features, rows[:n], rows[n:]]
 
 
 def needs_derivative(x: Tensor) -> bool:
@@ -58,9 +83,9 @@ def attach_bandwidths(
     device, features, values = features[0].device, list(features), []
     for layer, given in enumerate(bandwidths):
         if given is None:
-            values.append(torch.zeros((), dtype=widest_dtype(device), device=device))
+            values.append(torch.zeros((), dtype=torch.float64, device=device))
             continue
-        wide = given.to(device, widest_dtype(device), non_blocking=given.is_cpu)
+        wide = given.to(device, torch.float64, non_blocking=given.is_cpu)
         values.append(torch.where(wide > 0, wide, math.nan).detach())
         if needs_derivative(given):
             # torch.compile refuses a second derivative only if backward reads the tensor itself.

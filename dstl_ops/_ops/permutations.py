@@ -37,70 +37,66 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
         rows = first + (generator.permutation(count) if block == 1 else np.arange(count))
         end = min(count // size, most) * size
         moving.append(rows[:end].reshape(-1, size))
-        resting.append(rows[end:])
+        resting += [rows[end:]] * (end < count)
     pooled = generator.permutation(np.concatenate(moving))
-    bins = [*pooled, *[rows for rows in resting if len(rows)]]
-    order, starts = np.concatenate(bins), np.cumsum([0, *map(len, bins)])
-    rows_in_order, edges = torch.from_numpy(order), torch.from_numpy(starts)
-    return Bins(rows_in_order, edges, rows_in_order[edges[:-1]] < n, len(pooled))
+    order = np.concatenate([pooled.ravel(), *resting])
+    starts = np.cumsum([0, *[size] * len(pooled), *map(len, resting)])
+    is_source = torch.from_numpy(order[starts[:-1]] < n)
+    return Bins(torch.from_numpy(order), torch.from_numpy(starts), is_source, len(pooled))
 
 
 def draw_labellings(
     bins: Bins, permutations: int, generator: np.random.Generator
 ) -> Iterator[Tensor]:
     """Yields [some labellings, bins], true for the source's bins. The real one comes first."""
-    chosen, count = int(bins.is_source[: bins.moving].sum()), 1 + permutations
+    real, count = bins.is_source.numpy(), 1 + permutations
+    chosen = np.count_nonzero(real[: bins.moving])
     for first in range(0, count, PERMUTATIONS_AT_A_TIME):
-        keys = generator.random((min(PERMUTATIONS_AT_A_TIME, count - first), bins.moving))
-        is_source = bins.is_source.repeat(len(keys), 1)
-        is_source[:, : bins.moving] = torch.from_numpy(keys < np.sort(keys)[:, chosen, None])
-        if first == 0:
-            is_source[0] = bins.is_source
-        yield is_source
-
-
-def sums_by_sample(
-    sums: Tensor, is_source: Tensor, n: int, m: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean of K within each sample and between them, as [kernels, labellings].
-
-    `sums` is [kernels, bins, bins], over the pairs above the diagonal.
-    """
-    # The smaller sample is the one that is marked, since the other's sums come by subtraction.
-    marks = (is_source if n <= m else ~is_source).to(sums.dtype)
-    n, m = sorted((n, m))
-    within = torch.stack([torch.linalg.vecdot(marks @ x, marks) for x in sums])
-    between = (sums.sum(1) + sums.sum(2)) @ marks.T - 2 * within
-    others = sums.sum((1, 2))[:, None] - within - between
-    return 2 * within / (n * (n - 1)), 2 * others / (m * (m - 1)), between / (n * m)
+        is_source = np.tile(real, (min(PERMUTATIONS_AT_A_TIME, count - first), 1))
+        drawn = is_source[1 if first == 0 else 0 :, : bins.moving]
+        keys = generator.random(drawn.shape)
+        np.less(keys, np.sort(keys)[:, chosen, None], out=drawn)
+        yield torch.from_numpy(is_source)
 
 
 def statistics(sums: Tensor, is_source: Tensor, n: int, m: int) -> Tensor:
-    """The unbiased MMD²."""
-    within, others, between = sums_by_sample(sums, is_source, n, m)
-    return within + others - 2 * between
+    """The unbiased MMD² as [kernels, labellings], from [kernels, bins, bins] above the diagonal.
+
+    For the marks a of the smaller sample's bins, the pairs within it sum to aᵀSa. The other pairs
+    follow by subtraction from each bin's own sum, so the whole is one quadratic form in a.
+    """
+    marks = (is_source if n <= m else ~is_source).T.to(sums.dtype).contiguous()
+    n, m = sorted((n, m))
+    within, others, between = 2 / (n * (n - 1)), 2 / (m * (m - 1)), -2 / (n * m)
+    of_bins = sums.sum(1) + sums.sum(2)
+    forms = sums * (within + others - 2 * between)
+    forms.diagonal(0, 1, 2).add_(of_bins, alpha=between - others)  # a mark is its own square
+    found = torch.stack([(form @ marks).mul_(marks).sum(0) for form in forms])
+    return found.add_(of_bins.sum(1, keepdim=True), alpha=others / 2)
 
 
 def rounding_bounds(sums: Tensor, bins: Bins, n: int, m: int, dtype: torch.dtype) -> Tensor:
     """For each kernel, how far apart rounding in that dtype can put two equal statistics."""
-    within, others, between = sums_by_sample(sums.abs(), bins.is_source[None], n, m)
+    of_bins = np.where(bins.is_source.numpy(), 1 / (n - 1), 1 / (m - 1))
+    magnitudes = 2 * np.einsum("kpq,pq->k", np.abs(sums.numpy()), np.outer(of_bins, of_bins))
     # In float64 the sums over the bins round more than the sums within them.
-    return (within + others + 2 * between) * max(4 * torch.finfo(dtype).eps, 1e-13)
+    return torch.from_numpy(magnitudes[:, None] * max(4 * torch.finfo(dtype).eps, 1e-13))
 
 
-def combined_p_value(found: Tensor, bounds: Tensor, weights: Tensor) -> float:
+def combined_p_value(statistics: Tensor, rounding: Tensor, weights: Tensor) -> float:
     """From [kernels, 1 + permutations] statistics, of which the first are the real samples'.
 
     Each kernel's are standardised, the real ones among them. So all labellings are treated alike,
     and the level is exact. A labelling's score is a soft maximum over the kernels. A tie within
-    `bounds` counts as reaching the real one.
+    the bounds on `rounding` counts as reaching the real one.
     """
-    centred = found - found.mean(1, keepdim=True)
+    found, bounds = statistics.numpy(), np.maximum(rounding.numpy(), 1e-300)
+    centred = found - found.mean(1, keepdims=True)
     # Dividing by the largest first keeps the squares of a narrow kernel's tiny values in range.
-    largest = torch.maximum(centred.abs().amax(1, keepdim=True), bounds).clamp(min=1e-300)
-    spread = torch.maximum(
-        largest * (centred / largest).square().mean(1, keepdim=True).sqrt(), bounds
-    )
-    centred[:, 1:] += bounds
-    scores = (2 * centred / spread.clamp(min=1e-300) + weights.log()[:, None]).logsumexp(0)
-    return int((scores >= scores[0]).sum()) / len(scores)
+    largest = np.maximum(np.abs(centred).max(1, keepdims=True), bounds)
+    spread = largest * np.sqrt(np.square(centred / largest).mean(1, keepdims=True))
+    centred[:, 1:] += rounding.numpy()
+    exponents = centred * (2 / np.maximum(spread, bounds)) + np.log(weights.numpy())[:, None]
+    peak = exponents.max(0)
+    scores = peak + np.log(np.exp(exponents - peak).sum(0))
+    return int(np.count_nonzero(scores >= scores[0])) / len(scores)

@@ -22,9 +22,9 @@ from ..backends.interface import (
     Plan,
     Problem,
     accumulation_dtype,
-    widest_dtype,
 )
 from ..backends.median import median_blocks
+from ..backends.reference.losses import centred
 from ..backends.torch_compat import matmul_format
 from .problem import terms_of
 
@@ -44,19 +44,19 @@ def evaluate(
     labels, probabilities = operands[:2]  # the other operands are our own, and contiguous
     if labels is not None and probabilities is not None:
         operands = Operands(labels.contiguous(), probabilities.contiguous(), *operands[2:])
+    is_live = False
     for kernel in problem.kernels:
+        is_live |= kernel.live
         if kernel.bandwidth == MEDIAN_BANDWIDTH:
             problem, operands = find_medians(backend, problem, features, operands)
-            break
 
     algorithm = _algorithm(backend, problem, features, operands)
-    if (
-        problem.coral_weight
-        and problem.kernels
-        and not _shares_a_pass(backend, problem, features, algorithm)
-    ):
+    # Products would centre both terms by domain, and collapsed classes would make many pairs close.
+    if problem.coral_weight and problem.kernels and (is_live or algorithm != DIFFERENCES):
         terms = [evaluate(backend, x, features, operands, with_gradient) for x in terms_of(problem)]
         return [x.add_(y) for x, y in zip(*terms, strict=True)]
+    if is_live and with_gradient:
+        return _with_live_bandwidths(backend, problem, features, operands, algorithm)
 
     results = empty_results(features, with_gradient)
     precision, retry = _precisions(backend, problem, algorithm, features)
@@ -71,6 +71,27 @@ def evaluate(
     return results
 
 
+def _with_live_bandwidths(
+    backend: Backend, problem: Problem, features: Features, operands: Operands, algorithm: int
+) -> list[Tensor]:
+    """A bandwidth that follows the data makes the MMD blind to the scale of the centred rows z.
+
+    So the gradient is that for a fixed bandwidth, less its projection on z. Little of it may be
+    left, which rules out 16-bit products.
+    """
+    results = empty_results(features, True)
+    fixed = problem._replace(kernels=tuple([x._replace(live=False) for x in problem.kernels]))
+    plan = Plan(algorithm, FLOAT64 if features[0].dtype is float64 else FLOAT32)
+    backend.discrepancy(fixed, plan, features, operands, results)
+    for i in [2 * i for i, kernel in enumerate(problem.kernels) if kernel.live]:
+        z = centred(torch.cat(list(features[i : i + 2])).double())
+        gradients, norm = results[i + 1 : i + 3], z.square().sum()
+        z *= (torch.cat(gradients) * z).sum() / torch.where(norm > 0, norm, 1)
+        for gradient, part in zip(gradients, z.tensor_split([len(features[i])]), strict=True):
+            gradient.sub_(part)
+    return results
+
+
 def is_radial(problem: Problem) -> bool:
     return POLYNOMIAL not in [kernel.family for kernel in problem.kernels]
 
@@ -80,7 +101,7 @@ def find_medians(
 ) -> tuple[Problem, Operands]:
     """Turns median bandwidths into tensors. A median of 0 thus falls back to the mean."""
     kernels, given = list(problem.kernels), operands.bandwidths
-    found = features[0].new_zeros(len(kernels), dtype=widest_dtype(features[0].device))
+    found = features[0].new_zeros(len(kernels), dtype=torch.float64)
     bandwidths = found if given is None else given.clone()
     for i, kernel in enumerate(kernels):
         if kernel.bandwidth == MEDIAN_BANDWIDTH:
@@ -121,17 +142,6 @@ def _algorithm(backend: Backend, problem: Problem, features: Features, operands:
         and (n + m) * reads * -(-(n + m) // 128) <= MAX_DIFFERENCE_READS
     )
     return DIFFERENCES if is_small and is_radial(problem) else TILES
-
-
-def _shares_a_pass(backend: Backend, problem: Problem, features: Features, algorithm: int) -> bool:
-    """Whether CORAL and an MMD are summed together. Only a small batch gains by that.
-
-    The rows are then centred by domain, so collapsed classes would make many pairs close.
-    """
-    if backend.max_difference_rows:
-        return algorithm == DIFFERENCES
-    is_small = len(features[0]) + len(features[1]) <= MIN_COVARIANCE_ROWS
-    return is_small and is_radial(problem) and backend.sums_both_terms
 
 
 def _precisions(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.interface import Features, widest_dtype
+from ..backends.interface import Features, accumulation_dtype
 
 # The typical spread is judged from this many evenly spaced rows.
 SAMPLED_ROWS = 64
@@ -19,7 +19,9 @@ NEIGHBOUR_ROWS, MAX_NEIGHBOUR_SCORE = 1024, 3.5
 
 def as_rows(name: str, values: Any) -> Tensor:
     """At least two dimensions of finite floats. Integers and booleans become float64."""
-    if not isinstance(values, Tensor):
+    if isinstance(values, Tensor) and values.is_mps:
+        values = values.cpu()  # as a loss does
+    elif not isinstance(values, Tensor):
         array = np.asanyarray(values)
         if array.dtype.kind not in "biuf" or array.ndim == 0:
             found = f"values of {array.dtype}" if array.ndim else type(values).__name__
@@ -48,21 +50,21 @@ def widened_for_outliers(features: Features) -> Features:
     if features[0].dtype is torch.float64:
         return features
     drawn = torch.cat([x[:: max(1, 2 * len(x) // SAMPLED_ROWS)] for x in features]).float()
-    centre = drawn.median(0).values
-    spreads = (drawn - centre).abs().amax(1)
-    typical = spreads[spreads > 0].median()  # NaN if the sampled rows are all equal
-    farthest = torch.stack([(x - centre).abs_().max() for x in features]).max()
+    steps = drawn.diff(dim=0).abs_().amax(1)
+    typical = steps[steps > 0].median()  # NaN if the sampled rows are all equal
+    ends = torch.stack([end(x, 0) for x in features for end in (torch.amin, torch.amax)])
+    farthest = (ends - drawn[0]).abs_().max()
     if farthest <= MAX_FLOAT32_OUTLIER * typical:
         return features
-    return [x.to(widest_dtype(x.device)) for x in features]
+    return [x.double() for x in features]
 
 
 def warn_if_neighbours_are_alike(name: str, rows: Tensor) -> None:
     """The score is the autocovariance at lag 1 over its own standard error, whatever the tails."""
-    z = rows[:NEIGHBOUR_ROWS].to(widest_dtype(rows.device))
+    z = rows[:NEIGHBOUR_ROWS].to(accumulation_dtype(rows.dtype))
     z = z - z[0]  # so that a constant column gives exactly 0
     z -= z.mean(0)
-    products = torch.linalg.vecdot(z[:-1], z[1:])
+    products = torch.linalg.vecdot(z[:-1], z[1:]).double()
     if products.sum() > MAX_NEIGHBOUR_SCORE * products.norm():
         warnings.warn(
             f"neighbouring rows of {name} are more alike than chance would make them. If they are "

@@ -2,6 +2,7 @@
 
 The build writes every upper-case name here into the C++ header `constants.h`, so this file imports
 nothing and holds only numbers. Codes are plain integers, which torch.compile traces at no cost.
+Exported programs store those of weightings, pairs, families and bandwidths, so only append there.
 """
 
 MAX_LAYERS = 8
@@ -47,8 +48,9 @@ GROUP_RADIUS = 1 / 16
 # Two centres must be at least this fraction of their squared norms apart, or their offset cancels.
 GROUP_SEPARATION = 1 / 64
 
-# The sums take K − K(0), which is exact for equal rows. Where pairs on the diagonal are left out,
-# and K at the mean distance is below this fraction of K(0), that would bury K, so they take K.
+# The loss sums K − K(0), which is exactly 0 for equal rows. But under a narrow kernel K is tiny
+# beside K(0), and loses its digits in that difference. Without the diagonal, those digits are the
+# whole loss. So if K at the mean distance is below this fraction of K(0), it sums K itself.
 MIN_SHIFTED_KERNEL = 1 / 16
 
 # A pass with HALF_PRODUCTS is redone in float32 if it estimates a larger error of its gradient.
@@ -58,9 +60,6 @@ HALF_PRODUCTS_TOLERANCE = 1e-3
 # Covariances cancel before they are squared, and so keep their accuracy much longer than pairs.
 PAIRS_CANCELLATION = 4e-3
 COVARIANCES_CANCELLATION = 4e-6
-# Beside an MMD term, the rounding of its slopes is multiplied by the gap between the means. Float32
-# serves while the squared gap is at most this many times the mean squared norm within a domain.
-MAX_CORAL_GAP = 1e3
 
 # The most rows for which CUDA can sum all pairs from differences: it has a thread for each.
 MAX_DIFFERENCE_ROWS = 256

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import convlstm
 from .constants import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .convlstm import ConvLstmArgs, ConvLstmResults
+from .median import median_distance
 from .torch_compat import multiply_each, under_dispatch_mode, under_function_transform
 
 DTYPE_CODES = {
@@ -45,7 +46,7 @@ class Kernel(NamedTuple):
     scales: tuple[float, ...]
     weights: tuple[float, ...]
     bandwidth: float  # or a code. The planner turns MEDIAN_BANDWIDTH into TENSOR_BANDWIDTH
-    live: bool = False  # whether gradient flows through a mean bandwidth
+    live: bool = False  # whether gradient flows through a mean bandwidth, which the planner adds
     power: float = 1.0  # the rational quadratic's alpha, or the polynomial's degree
     offset: float = 0.0  # the polynomial's constant term
     # Whether the layer's rows must be probabilities, and are checked as LMMD's are.
@@ -92,8 +93,6 @@ class Backend(ABC):
     min_half_products = math.inf
     # The settings of torch's matmul precision under which float32 features may use them.
     reduced_formats: tuple[str, ...] = ("tf32", "bf16")
-    # Whether one pass can sum CORAL and an MMD.
-    sums_both_terms = True
     # So many multiplications in float64 take less time than launching a retry that does nothing.
     cheap_float64_products = 0.0
 
@@ -125,21 +124,7 @@ class Backend(ABC):
             multiply_each(gradients, factor)
 
     def median_distance(self, blocks: Tensor) -> Tensor:
-        """The lower median of the squared distance between two rows of one block, in float64.
-
-        `blocks` is [blocks, rows, width].
-        """
-        z = blocks.to(widest_dtype(blocks.device))
-        # The centre is the median of a few rows, since an outlier would drag the mean away.
-        few = z[:, :: z.shape[1] // 16 + 1].sort(1).values
-        z = z - few[:, few.shape[1] // 2, None]
-        norms = z.square().sum(2)
-        norms = norms[:, :, None] + norms[:, None]
-        distances = torch.baddbmm(norms, z, z.mT, alpha=-2)
-        # Rounding must not turn equal rows into a tiny bandwidth.
-        distances.masked_fill_(distances < norms.mul_(64 * torch.finfo(z.dtype).eps), 0)
-        i, j = torch.triu_indices(z.shape[1], z.shape[1], 1, device=z.device)
-        return distances[:, i, j].flatten().sort().values[(len(z) * len(i) - 1) // 2]
+        return median_distance(blocks)
 
     @abstractmethod
     def sum_blocks(
@@ -185,10 +170,6 @@ class Backend(ABC):
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
-
-
-def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def can_raise_on(x: Tensor) -> bool:

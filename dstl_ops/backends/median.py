@@ -1,4 +1,4 @@
-"""Which pairs of rows the median bandwidth is taken over."""
+"""The median bandwidth: which pairs of rows it is taken over, and how torch finds it."""
 
 import torch
 from torch import Tensor
@@ -24,3 +24,19 @@ def median_blocks(source: Tensor, target: Tensor) -> Tensor:
     for _ in range(3):
         keys = ((keys >> 16) ^ keys) * 0x45D9F3B & 0xFFFFFFFF
     return z[keys.argsort()[: blocks * rows].view(blocks, rows)]
+
+
+def median_distance(blocks: Tensor) -> Tensor:
+    """The lower median of the squared distance between two rows of one block, in float64."""
+    z = blocks.double()
+    # The centre is the median of a few rows, since an outlier would drag the mean away.
+    few = z[:, :: z.shape[1] // 16 + 1].sort(1).values
+    z = z - few[:, few.shape[1] // 2, None]
+    norms = z.square().sum(2)
+    norms = norms[:, :, None] + norms[:, None]
+    distances = torch.baddbmm(norms, z, z.mT, alpha=-2)
+    # Rounding must not turn equal rows into a tiny bandwidth.
+    distances.masked_fill_(distances < norms.mul_(64 * torch.finfo(z.dtype).eps), 0)
+    i, j = torch.triu_indices(z.shape[1], z.shape[1], 1, device=z.device)
+    pairs = distances[:, i, j].flatten()
+    return pairs.median() if pairs.is_cpu else pairs.sort().values[(len(pairs) - 1) // 2]

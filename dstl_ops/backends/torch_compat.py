@@ -22,7 +22,7 @@ def _find(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
     return found
 
 
-def _assume_so(*arguments: object) -> bool:
+def _always_true(*arguments: object) -> bool:
     return True
 
 
@@ -31,21 +31,30 @@ def _multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
         x.mul_(factor)
 
 
-under_function_transform = _find("_C._are_functorch_transforms_active", _assume_so)
-under_dispatch_mode = _find("_C._len_torch_dispatch_stack", _assume_so)
+under_function_transform = _find("_C._are_functorch_transforms_active", _always_true)
+under_dispatch_mode = _find("_C._len_torch_dispatch_stack", _always_true)
 under_jit_trace = _find("_C._get_tracing_state", torch.jit.is_tracing)  # type: ignore[attr-defined]
-graph_is_kept = _find("_C._autograd._get_current_graph_task_keep_graph", _assume_so)
+graph_is_kept = _find("_C._autograd._get_current_graph_task_keep_graph", _always_true)
 multiply_each = _find("_foreach_mul_", _multiply_each)
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-_is_exporting = _find("compiler.is_exporting", _assume_so)
-_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _assume_so)
-_is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", _assume_so)
+_transforms = _find("_C._functorch.get_interpreter_stack", lambda: None)
+_is_exporting = _find("compiler.is_exporting", _always_true)
+_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _always_true)
+_is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", _always_true)
 
 
 def under_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def only_under_vmap_or_grad() -> bool:
+    """Whether torch.func is at work, with none but these two transforms and those built on them."""
+    if torch.compiler.is_compiling() or under_forward_ad():
+        return False
+    kinds = {transform.key().name for transform in _transforms() or ()}
+    return bool(kinds) and kinds <= {"Vmap", "Grad"}
 
 
 def under_recording() -> bool:

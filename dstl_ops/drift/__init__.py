@@ -144,7 +144,7 @@ class DriftMonitor:
         p_value = combined_p_value(
             torch.cat([shifts, others]),
             torch.cat([bounds, 1e-12 * others.amax(1, keepdim=True)]),
-            torch.cat([shares / shares.sum(), other_shares]),
+            torch.cat([shares, other_shares]),
         )
         in_all = -torch.logaddexp(-scores, -fit.near_held_out.scores(rows))
         return Drift(p_value, _adjusted_p_values(by_column), in_all, self._reference.left_out)
@@ -154,7 +154,9 @@ class DriftMonitor:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each kernel's MMD² under each labelling, the bound on its rounding, and its weight."""
         features, sizes = samples.widened_for_outliers([held_out, rows]), (len(held_out), len(rows))
-        sums, shares = kernel_sums(select(rows.device), self.kernel, features, bins)
+        sums, shares = kernel_sums(
+            select(rows.device), kernel_settings(self.kernel, rows.shape[1]), features, bins
+        )
         bounds = rounding_bounds(sums, bins, *sizes, accumulation_dtype(features[0].dtype))
         return statistics(sums, labellings, *sizes), bounds, shares
 

@@ -21,10 +21,8 @@ class PairForward {
 
       Vector<T> storage[kMaxBlock * kMaxBlock / kLanes<T>];
       const PackedMatrix<T> weight{storage, down.size()}, w = pass_.weights.matrix;
-      if (constants_.has_mmd)
-        multiply_into(weight, w.from(down.begin, columns.begin),
-                      w.from(across.begin, columns.begin), down.size(), across.size(),
-                      columns.size());
+      multiply_into(weight, w.from(down.begin, columns.begin), w.from(across.begin, columns.begin),
+                    down.size(), across.size(), columns.size());
 
       // A square on the diagonal holds both (i, j) and (j, i). The rest stands for its mirror too.
       const Index square = tile_.on_diagonal() ? kRowStep : 0;
@@ -45,20 +43,12 @@ class PairForward {
 
   // One strip of columns at a time, which stays in L1 through the steps.
   Sums evaluate(Span across, Span down, PackedMatrix<T> weight) {
+    if (constants_.has_coral) return find_coral_slopes(across, down, weight);
     const int layers = constants_.layers;
-    WideSum<T> mmd, coral, coral_magnitude;
+    WideSum<T> mmd;
     for (Index column = across.begin; column < across.end; column += kLanes<T>) {
       V* strip[MAX_LAYERS];
       for (int l = 0; l < layers; ++l) strip[l] = panel_.slopes(l, 0, column, down.begin).data;
-      V coral_slopes[kMaxBlock];
-      if (constants_.has_coral) {
-        const CoralSums<V> sums =
-            find_coral_slopes(column, down, strip[0], constants_.has_mmd ? coral_slopes : strip[0]);
-        coral.add(sums.sum);
-        coral_magnitude.add(sums.magnitude);
-      }
-      if (!constants_.has_mmd) continue;
-
       CloseMask close[MAX_LAYERS];
       for (int l = 0; l < layers; ++l)
         Distances<T>(pass_, l).finish(column, down, strip[l], close[l]);
@@ -66,27 +56,24 @@ class PairForward {
       mmd.add(layers == 1   ? find_mmd_slopes<1>(weights, strip, down.size())
               : layers == 2 ? find_mmd_slopes<2>(weights, strip, down.size())
                             : find_mmd_slopes<0>(weights, strip, down.size()));
-      for (Index i = 0; constants_.has_coral && i < down.size(); ++i)
-        strip[0][i] += coral_slopes[i];
       for (int l = 0; l < layers; ++l)
         if (close[l].any) extract_close_pairs(l, column, down, close[l], strip[l]);
     }
-    return {mmd.total(), coral.total(), coral_magnitude.total()};
+    return {mmd.total(), 0, 0};
   }
 
-  CoralSums<V> find_coral_slopes(Index column, Span down, const V* products, V* slopes) const {
-    const T* const weight = pass_.coral_weight;
-    CoralSums<V> total{};
-    for (Index first = 0; first < down.size(); first += kBlockRows) {
+  // Replaces the products by slopes.
+  Sums find_coral_slopes(Span across, Span down, PackedMatrix<T> weight) const {
+    WideSum<T> sum, magnitude;
+    for (Index j = 0; j < across.size(); j += kLanes<T>) {
+      V* const strip = panel_.slopes(0, 0, across.begin + j, down.begin).data;
       CoralSums<V> sums{};
-      DSTL_UNROLL
-      for (int r = 0; r < kBlockRows; ++r)
-        slopes[first + r] =
-            coral_pair(constants_, products[first + r],
-                       load(weight + column) * weight[down.begin + first + r], sums);
-      total = {total.sum + sums.sum, total.magnitude + sums.magnitude};
+      for (Index i = 0; i < down.size(); ++i)
+        strip[i] = coral_pair(constants_, strip[i], *weight.at(j, i), sums);
+      sum.add(sums.sum);
+      magnitude.add(sums.magnitude);
     }
-    return total;
+    return {0, sum.total(), magnitude.total()};
   }
 
   // Replaces the distances in each layer's strip by slopes, and returns the MMD term.

@@ -143,12 +143,6 @@ Sums sum_pairs(PairPass<T>& pass, Scratch& scratch, RoundingEstimate* rounding) 
                          scratch);
   for (int l = 0; l < pass.constants.layers; ++l)
     LayerPacker<T>(pass, l, scratch).run(workers[0].slopes[l][0]);
-  if (pass.constants.has_coral) {
-    pass.coral_weight = scratch.zeros<T>(tiling.rows);
-    for (const Domain domain : {kSource, kTarget})
-      std::fill_n(pass.coral_weight + domain * pass.batch.rows[kSource], pass.batch.rows[domain],
-                  T(covariance_weight(pass.batch, domain)));
-  }
 
   // Runs of rows meet as teams do in a round-robin tournament: the last stays put, and the others
   // move round a circle. Each meets one other in a round, and in the first round also itself.

@@ -163,7 +163,6 @@ struct PairPass {
   const Weights<T>& weights;
   const Tiling tiling;
   PackedLayer<T>* layer;
-  T* coral_weight = nullptr;  // for each row
 
   Form form_of(int l) const {
     if (constants.has_coral || !constants.layer[l].is_radial) return Form::kProducts;

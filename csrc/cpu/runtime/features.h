@@ -27,7 +27,7 @@ struct Features {
   const Batch* batch;
   const FeaturePair* layer;
   Index width;
-  Centre<T> pooled;   // the mean of all rows, or the origin for a kernel that is not radial
+  Centre<T> pooled;   // about the mean of all rows, or the origin for a kernel that is not radial
   Centre<T> mean[2];  // of each domain, if there is a CORAL term
 
   DSTL_SHARED const void* row(Index i) const {

@@ -142,8 +142,7 @@ DSTL_DEVICE void write_loss(const Call<T>& call, const KernelConstants<T>& const
   else
     *static_cast<float*>(call.batch.loss) = float(loss);
   if (call.plan.cancelled && !call.plan.is_retry)
-    *call.plan.cancelled =
-        constants.has_coral && has_cancelled(call.plan.algorithm, call.batch, constants, sums);
+    *call.plan.cancelled = constants.has_coral && has_cancelled(call.plan.algorithm, sums);
 }
 
 // Every thread of the grid's first `blocks` blocks brings its sums. They are added to the call's,

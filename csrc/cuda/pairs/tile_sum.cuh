@@ -8,7 +8,7 @@
 #include "cuda/pairs/differences/close.cuh"
 #include "cuda/pairs/forward.cuh"
 #include "cuda/pairs/gradient/panel.cuh"
-#include "cuda/pairs/gradient/whole.cuh"
+#include "cuda/pairs/gradient/verdict.cuh"
 
 namespace dstl::cuda {
 
@@ -61,11 +61,13 @@ class TileSum {
   TileSum(Call<T>& call, const Survey& survey, const Stream& stream, Arena& arena)
       : packed_(call, survey.problem, Edge, true, arena),
         panels_(call, packed_, stream, arena),
-        whole_(call.batch, stream, arena),
         finishing_blocks_(close_blocks(packed_.rows, stream)),
         of_tiles_{arena.take<SumsPack>(panels_.most_tiles()),
                   arena.take<Pack<double, 1>>(call.batch.layers * panels_.most_tiles())},
-        terms_(arena.take<double>(call.batch.layers)) {
+        terms_(arena.take<double>(call.batch.layers)),
+        measuring_blocks_(stream.resident_blocks(
+            ceil_div(call.batch.total_rows() * call.batch.layer[0].width, 8 * kThreads))),
+        measures_(arena.take<Measures>(measuring_blocks_)) {
     call.sums_of_block = arena.take<SumsPack>(finishing_blocks_);
   }
 
@@ -81,10 +83,10 @@ class TileSum {
       written = greater(written, panel.columns.end);
     });
     // 16-bit products are judged even without a gradient.
-    const bool is_judged = !F::kHasFullPrecision && call.plan.cancelled;
-    for (int l = 0; l < call.batch.layers; ++l)
-      whole_.launch(call, survey.problem, l,
-                    {terms_, is_judged ? packed_.layer[l].error_norms : nullptr}, stream);
+    if constexpr (!F::kHasFullPrecision)
+      for (int l = 0; call.plan.cancelled && l < call.batch.layers; ++l)
+        stream.launch(measure_gradient<T>, measuring_blocks_, kThreads, call, l, terms_,
+                      packed_.layer[l].error_norms, measures_);
   }
 
  private:
@@ -104,10 +106,11 @@ class TileSum {
 
   Packed<F> packed_;
   Panels<F, Edge> panels_;
-  WholeGradient<T> whole_;
   int finishing_blocks_;
   TileSums of_tiles_;
   double* terms_;
+  int measuring_blocks_;
+  Measures* measures_;
 };
 
 }  // namespace dstl::cuda

@@ -56,7 +56,7 @@ def _recorded(*arguments: Any) -> tuple[Any, ...]:
     A recorded program holds only the casts that its example needed, and under autocast its input
     can come in another dtype.
     """
-    layer = ConvLstmArgs(*arguments[:_FIELDS])
+    layer = _regroup(*arguments)[0]
     dtype, attention = layer.weight_ih.dtype, layer.attention
     layer, *others = _regroup(*[x.to(dtype) if isinstance(x, Tensor) else x for x in arguments])
     return layer._replace(attention=attention.to(accumulation_dtype(dtype))), *others

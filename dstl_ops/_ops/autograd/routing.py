@@ -4,7 +4,7 @@
 - Whatever traces or intercepts calls (torch.compile, export, fake tensors, subclasses) sees a
   registered operator, which chooses its back end when it runs.
 - Whatever must see into the arithmetic (torch.func, forward mode, second derivatives, ONNX) gets
-  the reference.
+  the reference. A loss under vmap or grad is the exception, and takes its operator.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,5 +1,6 @@
 """The back end on the C++ extension, csrc/cpu."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,10 @@ class CpuBackend(NativeBackend):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.module = import_extension("_cpu", "reinstall dstl_ops with GCC or Clang on the PATH")
-        self.instruction_set = instruction_set or next(iter(self.module.kernels))
+        # Whoever holds torch to an instruction set means these kernels too.
+        held = os.environ.get("ATEN_CPU_CAPABILITY", "").replace("default", "baseline")
+        best = held if held in self.module.kernels else next(iter(self.module.kernels))
+        self.instruction_set = instruction_set or best
         self.kernels = self.module.kernels[self.instruction_set]
         if self.kernels.has_half_products:
             self.min_half_products = MIN_HALF_PRODUCTS

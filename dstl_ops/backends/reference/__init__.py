@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Features, Operands, Plan, Problem, widest_dtype
+from ..interface import Backend, Features, Operands, Plan, Problem
 from ..torch_compat import autograd_in_operator
 from . import convlstm, losses
 
@@ -43,22 +43,15 @@ class ReferenceBackend(Backend):
     def sum_blocks(
         self, problem: Problem, plan: Plan, features: Features, operands: Operands, starts: Tensor
     ) -> Tensor:
-        (spec,), stack = problem.kernels, torch.cat(list(features)).to(widest_dtype(starts.device))
-        z, bandwidth, factor, typical = losses.scale_rows(stack, spec, operands.bandwidths, 0)
-        rows, scales = (
-            torch.arange(len(z), device=z.device),
-            z.new_tensor(spec.scales)[:, None, None],
-        )
-        is_in_bin = ((starts[:-1] <= rows[:, None]) & (rows[:, None] < starts[1:])).to(z.dtype)
-        sums = z.new_zeros(len(scales), len(starts) - 1, len(starts) - 1)
-        for own in losses.row_blocks(len(z), len(scales) + z.shape[1])[plan.rank :: plan.ranks]:
-            distances = losses.distances(spec, z[own, None], z[own.start :])
-            terms, shift = (
-                losses.FAMILIES[spec.family](x / (bandwidth * scales), spec)
-                for x in (distances, typical)
-            )
-            sums += is_in_bin[own].T @ (terms - shift).triu(1) @ is_in_bin[own.start :]
-        return sums * factor
+        layer = losses.Layer(features, problem.kernels[0], operands.bandwidths, features[0].dtype)
+        rows = torch.arange(len(layer.z), device=starts.device)
+        is_in_bin = ((starts[:-1] <= rows[:, None]) & (rows[:, None] < starts[1:])).double()
+        shifts = [x for _, x in layer.terms(layer.between(rows[1:], rows[:-1]).mean())]
+        sums = is_in_bin.new_zeros(len(shifts), len(starts) - 1, len(starts) - 1)
+        for own in losses.row_blocks(len(rows), layer.choose_form())[plan.rank :: plan.ranks]:
+            for u, (_, term) in enumerate(layer.terms(layer.from_diagonal(own))):
+                sums[u] += is_in_bin[own].T @ (term - shifts[u]).triu_(1) @ is_in_bin[own.start :]
+        return sums * layer.factor
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = convlstm.step(gates, cell, weight)

@@ -1,12 +1,9 @@
-"""The losses, from differences of rows.
-
-They are taken in float64 where the device has it, a block of rows at a time so that memory stays
-linear.
-"""
+"""The losses in float64, a block of rows at a time so that memory stays linear."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +16,10 @@ from ..interface import (
     Operands,
     Problem,
     accumulation_dtype,
+    can_raise_on,
     reject_values,
-    widest_dtype,
 )
-from ..median import median_blocks
+from ..median import median_blocks, median_distance
 from ..torch_compat import under_function_transform
 
 
@@ -31,73 +28,69 @@ def _root(u: Tensor) -> Tensor:
     return torch.where(u > 0, u, 1).sqrt() * (u > 0)
 
 
-# Each family's f, from the distance over the bandwidth.
-FAMILIES: dict[int, Callable[[Tensor, Kernel], Tensor]] = {
-    constants.GAUSSIAN: lambda u, _: torch.exp(-u),
-    constants.LAPLACE: lambda u, _: torch.exp(-_root(u)),
-    constants.RATIONAL_QUADRATIC: lambda u, k: torch.exp(-k.power * torch.log1p(u / k.power)),
-    constants.ENERGY: lambda u, _: -_root(u),
-    constants.POLYNOMIAL: lambda u, k: (k.offset - u / 2) ** int(k.power),
+# Each family's f, from the distance over the bandwidth and the inverse of a scale.
+FAMILIES: dict[int, Callable[[Tensor, float, Kernel], Tensor]] = {
+    constants.GAUSSIAN: lambda u, rate, _: torch.exp(u * -rate),
+    constants.LAPLACE: lambda u, rate, _: torch.exp(_root(u) * -math.sqrt(rate)),
+    constants.RATIONAL_QUADRATIC: lambda u, rate, k: torch.exp(
+        -k.power * torch.log1p(u * (rate / k.power))
+    ),
+    constants.ENERGY: lambda u, rate, _: -_root(u),
+    constants.POLYNOMIAL: lambda u, rate, k: (k.offset - u / 2) ** int(k.power),
 }
 
 BLOCK_ELEMENTS = 1 << 22
-
-Rows = slice | Tensor | tuple[slice, None]
-KernelMatrix = Callable[[Rows, Rows], Tensor]  # gives K at these rows and columns
+# Up to this many blocks keep their terms for backward. More than that are computed again.
+KEPT_BLOCKS = 16
 
 
 def discrepancy(problem: Problem, features: Features, operands: Operands) -> Tensor:
-    result_dtype = accumulation_dtype(features[0].dtype)
-    dtype = widest_dtype(features[0].device)
     with torch.autocast(features[0].device.type, enabled=False):
-        # Multiplying by NaN spoils the loss and every gradient.
-        one_or_nan = torch.where(_is_usable(problem, features, operands), 1.0, math.nan)
-        features = [x.to(dtype) * one_or_nan for x in features]
-        value = problem.mmd_weight * mmd(problem, features, operands) if problem.kernels else 0
+        dtype, wide = accumulation_dtype(features[0].dtype), [x.double() for x in features]
+        value = problem.mmd_weight * mmd(problem, wide, operands, dtype) if problem.kernels else 0
         if problem.coral_weight or not problem.kernels:
-            value = value + problem.coral_weight * coral(*features)
-        assert isinstance(value, Tensor)
-        return value.to(result_dtype)
+            value = value + problem.coral_weight * coral(*wide)
+        # Multiplying by NaN spoils the loss and every gradient.
+        value = torch.where(_is_usable(problem, features, operands), 1.0, math.nan) * value
+        return value.to(dtype)
 
 
-def mmd(problem: Problem, features: Features, operands: Operands) -> Tensor:
+def mmd(problem: Problem, features: Features, operands: Operands, dtype: torch.dtype) -> Tensor:
     """Σ_ij (WWᵀ)_ij K_ij over the stack [source; target], K being the product over the layers."""
-    n, m = len(features[0]), len(features[1])
-    kernel, rows = (
-        joint_kernel(problem, features, operands),
-        torch.arange(n + m, device=features[0].device),
-    )
-    if problem.pairs == RING_PAIRS:
-        i, j = rows[:n], rows[:n].roll(-1)
-        return (kernel(i, j) + kernel(n + i, n + j) - kernel(i, n + j) - kernel(j, n + i)).mean()
+    n, m, is_ring = len(features[0]), len(features[1]), problem.pairs == RING_PAIRS
+    given = operands.bandwidths
+    layers = [
+        Layer(features[2 * i : 2 * i + 2], spec, None if given is None else given[i], dtype)
+        for i, spec in enumerate(problem.kernels)
+    ]
+    if is_ring:
+        i = torch.arange(n, device=features[0].device)
+        ends = torch.stack([i, n + i, i, n + i]), torch.stack([i, n + i, n + i, i]).roll(-1, 1)
+        terms = reduce(torch.mul, [x.kernel(x.between(*ends)) for x in layers])
+        return (terms[0] + terms[1] - terms[2] - terms[3]).mean()
 
-    weights = pair_weights(problem, features[0], m, operands)
+    weights = pair_weights(problem, layers[0].z[:n], m, operands)
+    blocks = row_blocks(n + m, sum([layer.choose_form() for layer in layers]))
+
     # Pair weights sum to 0, so a constant may be taken from K. Equal rows then give exactly 0.
-    shift = kernel(rows[:1], rows[1:2]).detach()
+    with torch.no_grad():
+        shift = reduce(torch.mul, [x.kernel(x.between(0, 1)) for x in layers])
 
     def block(rows: slice) -> Tensor:
         # Pairs above the diagonal count twice. Each block is then smaller than the last and fits
         # into its freed memory, where blocks of one size would each leave a hole in the heap.
-        rest = slice(rows.start, None)
-        terms = weights[rows] @ weights[rest].T * (kernel((rows, None), rest) - shift)
-        return 2 * terms.triu(1).sum() + (
-            terms.diagonal().sum() if problem.pairs == ALL_PAIRS else 0
-        )
+        kernel = reduce(torch.mul, [x.kernel(x.from_diagonal(rows)) for x in layers])
+        terms = weights[rows] @ weights[rows.start :].T * (kernel - shift)
+        above = 2 * terms.triu(1).sum()
+        return above + terms.diagonal().sum() if problem.pairs == ALL_PAIRS else above
 
-    costs = [
-        4 * len(spec.scales) if _takes_products(spec, x.dtype) else x.shape[1]
-        for spec, x in zip(problem.kernels, features[::2], strict=True)
-    ]
-    blocks = row_blocks(n + m, sum(costs))
     evaluate: Callable[[slice], Tensor] = block
     # Function transforms do not allow checkpoints.
-    if len(blocks) > 1 and not under_function_transform():
+    if len(blocks) > KEPT_BLOCKS and not under_function_transform():
         from torch.utils.checkpoint import checkpoint  # here, because in torch 2.5 it loads SymPy
 
         evaluate = partial(checkpoint, block, use_reentrant=False)
-    total = weights.new_zeros(())
-    for each in blocks:
-        total = total + evaluate(each)
+    total = reduce(torch.add, map(evaluate, blocks))
     return _not_below_zero(total) if is_a_norm(problem) else total
 
 
@@ -114,78 +107,93 @@ def row_blocks(rows: int, values_per_pair: int) -> list[slice]:
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
-def joint_kernel(problem: Problem, features: Features, operands: Operands) -> KernelMatrix:
-    layers = [
-        _kernel(*features[2 * i : 2 * i + 2], spec=spec, given=operands.bandwidths, layer=i)
-        for i, spec in enumerate(problem.kernels)
-    ]
-    return lambda i, j: reduce(torch.mul, [layer(i, j) for layer in layers])
+class Layer:
+    """A layer's rows z, their squared distances and their kernel.
 
-
-def _kernel(*domains: Tensor, spec: Kernel, given: Tensor | None, layer: int) -> KernelMatrix:
-    z, bandwidth, factor, _ = scale_rows(torch.cat(domains), spec, given, layer)
-    measure = _gram_distances if _takes_products(spec, z.dtype) else partial(distances, spec)
-    z = centred(z) if measure is _gram_distances else z
-
-    def kernel(i: Rows, j: Rows) -> Tensor:
-        distance = measure(z[i], z[j]) / bandwidth
-        terms = [
-            weight * FAMILIES[spec.family](distance / scale, spec)
-            for scale, weight in zip(spec.scales, spec.weights, strict=True)
-        ]
-        return factor * sum(terms[1:], terms[0])
-
-    return kernel
-
-
-def _takes_products(spec: Kernel, dtype: torch.dtype) -> bool:
-    """Whether ‖x‖² + ‖y‖² − 2x·y is safe, which is many times as fast as differences.
-
-    It is off by a rounding of the norms. A smooth kernel as wide as the mean distance hides that.
+    The polynomial is not radial, and its "distance" is −2 x · y.
     """
-    is_smooth = spec.family in (constants.GAUSSIAN, constants.RATIONAL_QUADRATIC)
-    is_wide = spec.bandwidth == constants.MEAN_BANDWIDTH and min(spec.scales) > 1e-2
-    return is_smooth and is_wide and dtype is torch.float64
 
+    def __init__(
+        self, domains: Features, spec: Kernel, given: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        """`given` is the bandwidth if that is a tensor, and `dtype` that of the result."""
+        self.spec, self.is_radial = spec, spec.family != constants.POLYNOMIAL
+        self.close_fraction = constants.CLOSE_FRACTION if dtype is torch.float64 else 1e-7
+        self.stack = self.z = stack = torch.cat(list(domains)).double()
+        self.factor: Tensor | float = 1.0
+        self.takes_products = True
+        if not self.is_radial:
+            self.bandwidth = self.z.new_full((), spec.bandwidth)
+            return
+        unit: Tensor | float = 1.0
+        if dtype is torch.float64:  # whose powers could leave its range
+            spread = (stack - stack[0]).detach().abs().amax()
+            unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
+            self.stack = stack / unit  # a power of two rounds nothing
+        self.z = centred(self.stack)
+        self.norms = self.z.square().sum(1)
+        mean = (self.norms if spec.live else self.norms.detach()).sum() * (2 / (len(stack) - 1))
+        self.bandwidth = torch.where(mean > 0, mean, 1)
+        if spec.bandwidth != constants.MEAN_BANDWIDTH:
+            if spec.bandwidth == constants.MEDIAN_BANDWIDTH:
+                fixed = median_distance(median_blocks(self.stack[:1], self.stack[1:]))
+            elif spec.bandwidth == constants.TENSOR_BANDWIDTH and given is not None:
+                fixed = given / unit / unit
+            else:
+                fixed = mean.new_full((), spec.bandwidth) / unit / unit
+            least = 1e-290 * self.bandwidth.clamp(min=1)  # the clamp below keeps a NaN
+            self.bandwidth = torch.where(fixed <= 0, self.bandwidth, fixed.clamp(min=least))
+        if spec.family == constants.ENERGY:
+            self.factor = self.bandwidth.sqrt() * unit
 
-def _gram_distances(x: Tensor, y: Tensor) -> Tensor:
-    """Of rows in pairs, or of a column of rows and all the others."""
-    products = x[:, 0] @ y.T if x.ndim == 3 else (x * y).sum(-1)
-    return x.square().sum(-1) + y.square().sum(-1) - 2 * products
+    def choose_form(self) -> int:
+        """Takes ‖x‖² + ‖y‖² − 2x·y where that is safe. Returns about how many values a pair needs.
 
+        That form is many times as fast as differences, but is off by a rounding of the norms. A
+        smooth kernel as wide as the mean distance hides this. Any other must have no close pair.
+        """
+        spec, z = self.spec, self.z
+        is_smooth = spec.family in (constants.GAUSSIAN, constants.RATIONAL_QUADRATIC)
+        is_wide = spec.bandwidth == constants.MEAN_BANDWIDTH and min(spec.scales) > 1e-2
+        if self.is_radial and not (is_smooth and is_wide):
+            self.takes_products = can_raise_on(z) and not any(
+                map(self._has_close_pair, row_blocks(len(z), 16))
+            )
+        return 4 * len(spec.scales) + (0 if self.takes_products else z.shape[1])
 
-def distances(spec: Kernel, x: Tensor, y: Tensor) -> Tensor:
-    """Squared. The polynomial is not radial, and its "distance" is −2 x · y."""
-    return -2 * (x * y).sum(-1) if spec.family == constants.POLYNOMIAL else (x - y).square().sum(-1)
+    @torch.no_grad()
+    def _has_close_pair(self, rows: slice) -> bool:
+        limit = self.close_fraction * (self.norms[rows, None] + self.norms[rows.start :])
+        return bool((self.from_diagonal(rows) < limit).triu_(1).any())
 
+    def between(self, i: Any, j: Any) -> Tensor:
+        x, y = self.stack[i], self.stack[j]
+        return (x - y).square().sum(-1) if self.is_radial else -2 * (x * y).sum(-1)
 
-def scale_rows(
-    stack: Tensor, spec: Kernel, given: Tensor | None, layer: int
-) -> tuple[Tensor, Tensor | float, Tensor | float, Tensor]:
-    """The rows z, the bandwidth between them, the factor of K, and their mean distance."""
-    if spec.family == constants.POLYNOMIAL:
-        return stack, spec.bandwidth, 1.0, distances(spec, stack.mean(0), stack.mean(0))
+    def from_diagonal(self, rows: slice) -> Tensor:
+        """Between these rows, and all from their first on. Below the diagonal any value serves."""
+        rest = slice(rows.start, None)
+        if not self.is_radial:
+            return -2 * self.z[rows] @ self.z[rest].T
+        if not self.takes_products:
+            return self.between((rows, None), rest)
+        norms = self.norms[rows, None] + self.norms[rest]
+        return torch.addmm(norms, self.z[rows], self.z[rest].T, alpha=-2).triu(1)
 
-    # A power of two rounds nothing, and keeps the squares of tiny or huge features in range.
-    spread = (stack - stack[0]).detach().abs().amax()
-    unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
-    z = stack / unit
-    mean = 2 * centred(z).square().sum() / (len(z) - 1)  # the mean off-diagonal distance
-    mean = torch.where(spread > 0, mean if spec.live else mean.detach(), 1)
-    if spec.bandwidth == constants.MEDIAN_BANDWIDTH:
-        blocks = median_blocks(z[:1], z[1:])
-        later = [
-            (blocks[:, i + 1 :] - blocks[:, i, None]).square().sum(2)
-            for i in range(blocks.shape[1])
-        ]
-        fixed = torch.cat(later, 1).median()
-    elif spec.bandwidth == constants.TENSOR_BANDWIDTH and given is not None:
-        fixed = given[layer] / unit / unit
-    else:
-        fixed = spec.bandwidth / unit / unit
-    least = 1e-290 if z.dtype is torch.float64 else 1e-36
-    bandwidth = torch.where(fixed <= 0, mean, fixed.clamp(min=least))  # which keeps a NaN
-    return z, bandwidth, bandwidth.sqrt() * unit if spec.family == constants.ENERGY else 1.0, mean
+    def terms(self, distances: Tensor) -> Iterator[tuple[float, Tensor]]:
+        """The weight and f of each scale, the widest first."""
+        spec, u, last, squarings = self.spec, distances / self.bandwidth, math.nan, 0
+        term = u
+        for scale, weight in sorted(zip(spec.scales, spec.weights, strict=True), reverse=True):
+            # Half the bandwidth gives a Gaussian's square, with twice the relative error.
+            is_square = spec.family == constants.GAUSSIAN and 2 * scale == last and squarings < 4
+            term = term * term if is_square else FAMILIES[spec.family](u, 1 / scale, spec)
+            last, squarings = scale, (squarings + 1) * is_square
+            yield weight, term
+
+    def kernel(self, distances: Tensor) -> Tensor:
+        total = reduce(torch.add, (x if w == 1 else w * x for w, x in self.terms(distances)))
+        return total * self.factor if self.spec.family == constants.ENERGY else total
 
 
 def pair_weights(problem: Problem, source: Tensor, m: int, operands: Operands) -> Tensor:
@@ -237,8 +245,8 @@ def _not_below_zero(value: Tensor) -> Tensor:
 
 def _is_usable(problem: Problem, features: Features, operands: Operands) -> Tensor:
     """Whether the values allow a loss. Bad classes raise instead, where looking costs no sync."""
-    tensors = [x for x in (*features, *operands) if x is not None]
-    finite = torch.stack([x.isfinite().all() for x in tensors]).all()
+    tensors = [x for x in (*features, *operands[1:]) if x is not None]
+    finite = torch.stack([(x.detach() * 0).sum().double() for x in tensors]).sum() == 0
     checks = [
         _are_probabilities(torch.cat(list(features[2 * i : 2 * i + 2])))
         for i, spec in enumerate(problem.kernels)
@@ -257,6 +265,6 @@ def _is_usable(problem: Problem, features: Features, operands: Operands) -> Tens
 
 
 def _are_probabilities(rows: Tensor) -> Tensor:
-    sums = rows.sum(1, dtype=widest_dtype(rows.device))
+    sums = rows.sum(1, dtype=torch.float64)
     is_whole = (sums - 1).abs() <= constants.PROBABILITY_TOLERANCE
     return (rows >= 0).all() & (is_whole | (sums == 0)).all()

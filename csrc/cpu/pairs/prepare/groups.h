@@ -38,20 +38,6 @@ class GroupFinder {
         runs_(
             lesser(ceil_div(features.width, kFeatureStep), GROUP_SAMPLE_FEATURES / kFeatureStep)) {}
 
-  // CORAL's rows are centred on their own domain's mean anyway.
-  void use_domains() {
-    groups_.count = 0;
-    groups_.offsets = PackedMatrix<T>::take(scratch_, features_.width, MAX_GROUPS);
-    for (const Centre<T> mean : features_.mean) {
-      for (Index k = 0; k < features_.width; k += kLanes<T>)
-        *groups_.offsets.at(k, groups_.count) =
-            (features_.pooled.offset_of(mean.rounded, k, kLanes<T>) + load(mean.rest + k)) * scale_;
-      measure_separation();
-      groups_.centre[groups_.count++] = mean;
-    }
-    std::fill_n(groups_.of_row + features_.batch->rows[kSource], features_.batch->rows[kTarget], 1);
-  }
-
   void use_pivots(ThreadTeam team) {
     const Index count = lesser<Index>(rows_, kSample), padded = round_up(count, kRowStep);
     Index sampled[kSample];
@@ -214,11 +200,13 @@ void find_groups(const Features<T>& features, const KernelConstants<T>& constant
                  const Index* order, ThreadTeam team, Scratch& scratch, Groups<T>& groups) {
   groups.centre[0] = features.pooled;
   groups.of_row = scratch.zeros<LaneIndex<T>>(round_up(features.batch->total_rows(), kRowStep));
-  detail::GroupFinder<T> finder(features, constants.layer[l].scale, order, scratch, groups);
-  if (constants.has_coral)
-    finder.use_domains();
-  else if (constants.layer[l].is_radial)
-    finder.use_pivots(team);
+  if (constants.has_coral) {  // whose rows are centred on their own domain's mean
+    std::copy_n(features.mean, 2, groups.centre);
+    std::fill_n(groups.of_row + features.batch->rows[kSource], features.batch->rows[kTarget], 1);
+  } else if (constants.layer[l].is_radial) {
+    detail::GroupFinder<T>(features, constants.layer[l].scale, order, scratch, groups)
+        .use_pivots(team);
+  }
 }
 
 }  // namespace dstl::DSTL_ISA

@@ -56,6 +56,26 @@ void sum_offsets(const Features<T>& features, Span rows, Span columns, PartialMo
   }
 }
 
+// One huge cell drags the mean far from all other rows, whose pairs would then all be close. Any
+// centre serves an MMD, so it is held near three of the rows: the tighter of two such samples.
+template <class T>
+DSTL_SHARED Vector<double> near_the_rows(const Features<T>& features, const Index* sampled, Index k,
+                                         Vector<double> mean) {
+  constexpr double kMostRanges = 8;
+  Vector<double> x[6], low[2], range[2];
+  for (int s = 0; s < 6; ++s)
+    features.with_row(sampled[s], [&](auto* row) {
+      x[s] = load_as<double>(row + k, greater<Index>(0, features.width - k));
+    });
+  for (int s = 0; s < 2; ++s) {
+    low[s] = lesser(lesser(x[s], x[s + 2]), x[s + 4]);
+    range[s] = greater(greater(x[s], x[s + 2]), x[s + 4]) - low[s];
+  }
+  const Vector<double> row = range[0] < range[1] ? low[0] : low[1],
+                       reach = kMostRanges * lesser(range[0], range[1]);
+  return greater(row - reach, lesser(mean, row + reach));
+}
+
 // From the sums over all rows to the centres of these columns, and their part of the moments.
 template <class T>
 void find_centres(const Features<T>& features, bool is_radial, Span columns,
@@ -85,6 +105,8 @@ void find_centres(const Features<T>& features, bool is_radial, Span columns,
     std::memcpy(centre.rest + k, &rest, sizeof rest);
   };
   const double target_fraction = double(batch.rows[kTarget]) / batch.total_rows();
+  Index sampled[6];
+  for (int s = 0; s < 6; ++s) sampled[s] = s * batch.total_rows() / 6;
   Vector<double> gap{}, mean_square{};
   for (Index k = columns.begin; k < columns.begin + padded; k += kLanes<double>) {
     const Vector<double> source = load(partial.sums[kSource] + k),
@@ -92,7 +114,8 @@ void find_centres(const Features<T>& features, bool is_radial, Span columns,
     const Vector<double> pooled = source + (target - source) * target_fraction;
     gap += (source - target) * (source - target);
     mean_square += pooled * pooled;
-    set(features.pooled, k, is_radial ? pooled : Vector<double>{});
+    set(features.pooled, k,
+        is_radial ? near_the_rows(features, sampled, k, pooled) : Vector<double>{});
     if (features.mean[kSource].rounded)
       set(features.mean[kSource], k, source), set(features.mean[kTarget], k, target);
   }

@@ -23,7 +23,7 @@ class LayerPacker {
     if (layer_.form == Form::kDifferences) return pack_uncentred();
     const ThreadTeam team = pass_.tiling.team;
     find_groups(features_, pass_.constants, l_, pass_.weights.order, team, scratch_, layer_.groups);
-    layer_.uses_groups = layer_.groups.count > 1 && pass_.constants.has_mmd;
+    layer_.uses_groups = layer_.groups.count > 1;
     fields_ = 1 + (layer_.uses_groups ? layer_.groups.count : 0);
 
     const Index width = features_.width, block = pass_.tiling.block;
@@ -137,7 +137,7 @@ class LayerPacker {
                          double* sums) const {
     WideSum<T> norm;
     Vector<T> projection[MAX_GROUPS];
-    const Index groups = fields_ - 1, first_group = pass_.constants.has_coral ? 0 : 1;
+    const Index groups = fields_ - 1;
     std::fill_n(projection, groups, Vector<T>{});
     for (Index k = 0; k < columns.size(); k += kLanes<T>) {
       Vector<T> square[kLanes<T>], squares[2] = {};
@@ -148,7 +148,7 @@ class LayerPacker {
         squares[c % 2] += square[c] * square[c];
       }
       norm.add(squares[0] + squares[1]);
-      for (Index h = first_group; h < groups; ++h) {
+      for (Index h = 1; h < groups; ++h) {
         const T* const offset = &layer_.groups.offsets.element(columns.begin + k, h);
         Vector<T> part[2] = {};
         DSTL_UNROLL

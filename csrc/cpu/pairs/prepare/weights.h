@@ -145,7 +145,11 @@ Weights<T> build_weights(const Problem& problem, const Batch& batch, Scratch& sc
     weights.columns = domain_columns(problem.pairs);
     detail::allocate(weights, batch, scratch);
     for (Index k = 0; k < weights.columns; ++k) {
-      const T of[2] = {T(domain_weight(batch, kSource, k)), T(domain_weight(batch, kTarget, k))};
+      const auto weight = [&](Domain domain) {
+        return T(problem.kernels ? domain_weight(batch, domain, k)
+                                 : covariance_weight(batch, domain));
+      };
+      const T of[2] = {weight(kSource), weight(kTarget)};
       for (Index i = 0; i < rows; ++i) weights.matrix.element(i, k) = of[batch.domain_of(i)];
     }
   }

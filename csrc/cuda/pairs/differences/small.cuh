@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/pairs/differences/row.cuh"
-#include "cuda/pairs/gradient/whole.cuh"
+#include "cuda/pairs/prepare/survey.cuh"
 
 namespace dstl::cuda {
 
@@ -48,13 +48,11 @@ __global__ void __launch_bounds__(kThreads + kWarp, 1)
     if (row + gridDim.x < call.batch.total_rows())
       __syncthreads();
     else if (grid_sums(sums, call.sums_of_block, &call.counters->ticket, gridDim.x, warps() - 1))
-      write_loss(call, constants, *call.sums = {sums[0], sums[1], sums[2]});
+      write_loss(call, constants, {sums[0], sums[1], sums[2]});
     for (int l = 0; call.batch.wants_gradient() && l < call.batch.layers; ++l)
       pairs.write_gradient(constants, l, false);
     __syncthreads();
   }
-
-  if (blockIdx.x == 0) copy_constants(*call.constants, constants, call.components);
 }
 
 template <class Scalar>
@@ -64,8 +62,7 @@ class RowSum {
 
   RowSum(Call<T>& call, const Survey&, const Stream& stream, Arena& arena)
       : blocks_(int(lesser<Index>(call.batch.total_rows(),
-                                  stream.multiprocessors * (call.pairs == RING_PAIRS ? 6 : 1)))),
-        whole_(call.batch, stream, arena) {
+                                  stream.multiprocessors * (call.pairs == RING_PAIRS ? 6 : 1)))) {
     call.sums_of_block = arena.take<SumsPack>(blocks_);
   }
 
@@ -74,12 +71,10 @@ class RowSum {
         greater(Team::covering(call.batch.layer[0].width / 4, kThreads).size, 2 * kWarp);
     stream.launch(sum_rows<T>, blocks_,
                   (call.pairs == RING_PAIRS ? ring_threads : kThreads) + kWarp, call, survey);
-    for (int l = 0; l < call.batch.layers; ++l) whole_.launch(call, survey.problem, l, {}, stream);
   }
 
  private:
   int blocks_;
-  WholeGradient<T> whole_;
 };
 
 }  // namespace dstl::cuda

@@ -1,0 +1,153 @@
+"""The losses as the operator `torch.ops.dstl_ops.loss`, for tracers and for torch.func."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.interface import NO_OPERANDS, Features, Kernel, Operands, Problem
+from ...backends.reference import losses as reference
+from ...backends.selection import select
+from ..inputs import layers
+from ..plan import empty_results, evaluate
+from .routing import Gradients, define_operator, reference_backward, saveable
+
+
+def call_operator(
+    with_gradient: bool, problem: Problem, operands: Operands, features: Features
+) -> list[Tensor]:
+    """Every argument costs dispatch time, so the problem is one list. Programs store its form."""
+    numbers = [problem.weighting, problem.pairs, problem.mmd_weight, problem.coral_weight]
+    for x in problem.kernels:
+        numbers += [x.family, x.bandwidth, x.live, x.power, x.offset, x.expects_probabilities]
+        numbers += [len(x.scales), *x.scales, *x.weights]
+    results: list[Tensor] = torch.ops.dstl_ops.loss.default(
+        list(features), *operands, [float(x) for x in numbers], with_gradient
+    )
+    return results
+
+
+@lru_cache(maxsize=256)
+def _problem_of(*numbers: float) -> Problem:
+    kernels, rest = [], numbers[4:]
+    while rest:
+        family, bandwidth, live, power, offset, expects, count = rest[:7]
+        middle, end = 7 + int(count), 7 + 2 * int(count)
+        others = bandwidth, bool(live), power, offset, bool(expects)
+        kernels.append(Kernel(int(family), rest[7:middle], rest[middle:end], *others))
+        rest = rest[end:]
+    return Problem(int(numbers[0]), int(numbers[1]), tuple(kernels), *numbers[2:4])
+
+
+def promoted(features: Features) -> Features:
+    """A recorded program holds only the casts that its example needed, whatever autocast does."""
+    is_mixed = len({x.dtype for x in features}) > 1
+    return layers(features[::2], features[1::2]) if is_mixed else features
+
+
+def _run(features: Features, *others: Any) -> list[Tensor]:
+    backend, problem = select(features[0].device), _problem_of(*others[4])
+    return evaluate(backend, problem, promoted(features), Operands(*others[:4]), others[5])
+
+
+def _run_each(info: Any, dims: Any, features: Features, *others: Any) -> tuple[Any, Any]:
+    """The rule for vmap, which is a loop."""
+
+    def samples(x: Any, dim: int | None) -> Sequence[Any]:
+        return [x] * info.batch_size if dim is None else x.unbind(dim)
+
+    of_features = zip(*map(samples, features, dims[0]), strict=True)
+    each = zip(of_features, *map(samples, others[:4], dims[1:5]), strict=True)
+    results = [torch.ops.dstl_ops.loss.default(*x, *others[4:]) for x in each]
+    return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])
+
+
+def save(ctx: Any, problem: Problem, features: Features, operands: Operands, *more: Tensor) -> None:
+    ctx.problem, ctx.layers = problem, len(features)
+    ctx.save_for_backward(*saveable((*features, *operands)), *more)
+
+
+def saved(ctx: Any) -> tuple[Features, Operands, Sequence[Tensor]]:
+    tensors, end = ctx.saved_tensors, ctx.layers + len(NO_OPERANDS)
+    return tensors[: ctx.layers], Operands(*tensors[ctx.layers : end]), tensors[end:]
+
+
+def differentiable_backward(
+    problem: Problem, features: Features, operands: Operands, upstream: Tensor
+) -> Gradients:
+    return reference_backward(
+        lambda *x: [reference.discrepancy(problem, promoted(x), operands)], features, [upstream]
+    )
+
+
+def _setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    save(ctx, _problem_of(*inputs[5]), inputs[0], Operands(*inputs[1:5]), *output[1:])
+
+
+def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
+    upstream, (features, operands, gradients) = upstreams[0], saved(ctx)
+    found: Sequence[Tensor | None] = [None] * len(features)
+    if upstream is not None and torch.is_grad_enabled():
+        found = differentiable_backward(ctx.problem, features, operands, upstream)
+    elif upstream is not None:
+        # The graph may have been traced on tensors that needed no gradient.
+        gradients = gradients or call_operator(True, ctx.problem, operands, features)[1:]
+        # torch.compile has no second derivative, but says so only if its backward graph reads a
+        # tensor that requires a gradient. Otherwise it drops the term. So this reads the features.
+        pairs = zip(features, gradients, strict=True)
+        found = [torch.where(upstream.isnan(), x, gradient) * upstream for x, gradient in pairs]
+    return list(found), *[None] * 6
+
+
+define_operator(
+    "loss(Tensor[] features, Tensor? labels, Tensor? probabilities, Tensor? weights,"
+    " Tensor? bandwidths, float[] problem, bool with_gradient) -> Tensor[]",
+    _run,
+    lambda x, *others: empty_results([y.contiguous() for y in promoted(x)], others[5]),
+)
+torch.library.register_autograd("dstl_ops::loss", _backward, setup_context=_setup)
+torch.library.register_vmap("dstl_ops::loss", _run_each)
+
+
+class _LossAndGradients(torch.autograd.Function):
+    """torch.func always asks for a differentiable backward, and seldom differentiates it.
+
+    So the gradients are outputs like the loss, and only their own derivative takes the reference.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(problem: Callable[[], Problem], *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(call_operator(True, problem(), Operands(*tensors[:4]), tensors[4:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs[0](), inputs[5:], Operands(*inputs[1:5]), *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *seeds: Tensor | None) -> Gradients:
+        features, operands, gradients = saved(ctx)
+        found = [x * (0 if upstream is None else upstream) for x in gradients]
+        if any(x is not None for x in seeds):
+            first = torch.func.grad(lambda x: reference.discrepancy(ctx.problem, x, operands))
+
+            def along_seeds(x: Features) -> Any:
+                pairs = zip(first(x), seeds, strict=True)
+                return sum((y * seed).sum() for y, seed in pairs if seed is not None)
+
+            found = list(map(torch.add, found, torch.func.grad(along_seeds)(features)))
+        return None, None, None, None, None, *found
+
+
+def call_under_transform(problem: Problem, operands: Operands, features: Features) -> Tensor:
+    if not torch.is_grad_enabled():
+        return call_operator(False, problem, operands, features)[0]
+    # torch.func would take a tuple apart, so the problem goes inside a function.
+    loss: Tensor = _LossAndGradients.apply(lambda: problem, *operands, *features)[0]
+    return loss
