@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt dstl_ops/backends/constants.py $(NATIVE_SOURCES)
 
-.PHONY: demo test lint sanitize bench-warm bench gpu
+.PHONY: demo test lint sanitize bench-warm bench bench-avx2 gpu
 
 # The install for the tests serves the demo too, if it is there.
 demo: $(or $(wildcard .venv/installed),.venv/installed-for-demo)
@@ -33,6 +33,12 @@ bench: .venv/installed
 	rm -f build/bench.jsonl
 	$(BIN)/pytest bench -k "$(ROWS)"
 	$(BIN)/python bench/report.py $(if $(ROWS),,--replace)
+
+# The same with every contender held to AVX2, for the page's section of that name.
+bench-avx2: export ATEN_CPU_CAPABILITY = avx2
+bench-avx2: export MKL_ENABLE_INSTRUCTIONS = AVX2
+bench-avx2: export ONEDNN_MAX_CPU_ISA = AVX2
+bench-avx2: bench
 
 # Uses the Python environment that is active, and no network. A failed check does not stop the
 # timing. See docs/gpu-runs.md.

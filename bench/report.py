@@ -1,6 +1,7 @@
 """Merges the rows that `pytest bench` saved into docs/benchmarks.md, and prints the headline.
 
-The page is made from bench/results/DEVICE.jsonl, which holds the last result of every row.
+The page is made from bench/results/DEVICE.jsonl, which holds the last result of every row. It gets
+the summary, and DEVICE.md beside that file gets the rows.
 """
 
 import argparse
@@ -43,24 +44,25 @@ def summary(rows: Sequence[Row]) -> list[str]:
     return [part for part in parts if part]
 
 
-def section(rows: Sequence[Row], folder: Path) -> list[str]:
-    """The paragraphs of this device's part of the page. Its picture goes into `folder`."""
-    parts = summary(rows)
+def every_row(rows: Sequence[Row], folder: Path) -> str:
+    """A page of its own. Its picture goes into `folder`."""
+    parts = [f"# {rows[0].machine.name}"]
     if raced := [row for row in rows if row.speedup()]:
-        picture = f"speed-{rows[0].machine.device}.png"
-        plot(raced, folder / picture)
+        plot(raced, folder / (picture := f"{rows[0].machine.device}.png"))
         parts.append(f"![Speed-up against the time of a call]({picture})")
     legend = "Times are in milliseconds, with the gradient's error in brackets."
-    return [*parts, legend, *tables.details(rows)]
+    return "\n\n".join([*parts, legend, *tables.details(rows)]) + "\n"
 
 
 def publish(rows: Sequence[Row], record: Path) -> None:
     page, device = ROOT / "docs" / "benchmarks.md", rows[0].machine.device
     start, end = f"<!-- {device} -->", f"<!-- end {device} -->"
     before, after = re.split(f"(?s){start}.*{end}", page.read_text(encoding="utf-8"))
-    text = "\n\n".join([start, *section(rows, page.parent), end])
+    link = f"[Every row](../bench/results/{device}.md)"
+    text = "\n\n".join([start, *summary(rows), link, end])
     page.write_text(before + text + after, encoding="utf-8")
     results.write(record, rows)
+    record.with_suffix(".md").write_text(every_row(rows, record.parent), encoding="utf-8")
 
 
 def main() -> None:
@@ -85,7 +87,7 @@ def main() -> None:
 
     if options.preview:
         options.preview.mkdir(parents=True, exist_ok=True)
-        text = "\n\n".join(section(rows, options.preview)) + "\n"
+        text = "\n\n".join([*summary(rows), every_row(rows, options.preview)])
         (options.preview / "benchmarks.md").write_text(text, encoding="utf-8")
     else:
         publish(rows, record)

@@ -79,6 +79,12 @@ def mk_mmd(source: Tensor, target: Tensor, distances: Distances = gram_distances
     return domain_form(gaussians(torch.cat([source, target]), distances), source, target)
 
 
+def weighted_mk_mmd(source: Tensor, target: Tensor, source_weights: Tensor) -> Tensor:
+    of_target = target.new_full((len(target),), -1 / len(target))
+    weights = torch.cat([source_weights / source_weights.sum(), of_target])
+    return weights @ gaussians(torch.cat([source, target]), gram_distances) @ weights
+
+
 def jmmd(
     sources: list[Tensor], targets: list[Tensor], distances: Distances = gram_distances
 ) -> Tensor:

@@ -11,7 +11,7 @@ from harness import machine
 from harness.race import RIVAL_TOLERANCE, Contender, compiled, errors_above
 from harness.results import IN_COMPILE, ON_TRITON, OURS, SPREAD_OUT, Timing
 from torch import Tensor
-from workloads.cases import CASES, OTHER_SETTINGS, SETTINGS, Case, Setting
+from workloads.cases import CASES, CORNERS, OTHER_SETTINGS, SETTINGS, Case, Setting
 from workloads.ops import OPS, Call, Function
 
 import dstl_ops
@@ -46,7 +46,7 @@ def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
     op, setting = OPS[case.op], SETTINGS[case.setting]
     step = partial(call.step, with_gradient=setting.with_gradient)
     yield OURS, Contender(step(op.ours), "ours", shows_memory=True)
-    if case.inputs == "collapsed":
+    if case.inputs in ("collapsed", "outlier"):
         spread_out = op.call(replace(case, inputs="spread out")).to(setting.dtype)
         other_step = spread_out.step(op.ours, setting.with_gradient)
         yield SPREAD_OUT, Contender(other_step, "ours", is_comparable=False)
@@ -55,7 +55,8 @@ def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
     if op.plain_fits(case):
         for name, form in plain_forms(op.plain, setting):
             compiles = not name.startswith("eager")
-            yield name, Contender(step(form), "rival", compiles, shows_memory=name == "eager")
+            if not (compiles and case.op in CORNERS):
+                yield name, Contender(step(form), "rival", compiles, shows_memory=name == "eager")
         for extra in op.extras(case):
             yield (
                 extra.name,

@@ -53,7 +53,7 @@ def report(bench, monkeypatch, tmp_path):
     def report(*arguments):
         monkeypatch.setattr(sys, "argv", ["report.py", *map(str, arguments)])
         module.main()
-        return page.read_text("utf-8")
+        return page.read_text("utf-8") + (tmp_path / "bench/results/cpu.md").read_text("utf-8")
 
     return report
 

@@ -14,13 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
-import pytest
 import torch
 
 from dstl_ops.backends import selection
-from dstl_ops.backends.native.cpu import CpuBackend
 
 from .results import Machine
 
@@ -28,6 +25,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 # `gpu.sh --rehearse` sets this variable, to run a GPU's rows and contenders on the CPU.
 GPU_PLAN = ON_GPU or os.environ.get("DSTL_BENCH_REHEARSAL") == "1"
+
+# `make bench-avx2` sets this variable, which holds both torch and dstl_ops to those instructions.
+HELD_TO_AVX2 = not ON_GPU and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2"
 
 LIBC = ctypes.CDLL(None)
 M_ARENA_MAX = -8  # from malloc.h
@@ -66,16 +66,6 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@contextmanager
-def avx2_kernels() -> Iterator[None]:
-    """Holds our kernels to AVX2. The rivals keep the widest instructions that the CPU has."""
-    if "avx2" not in CpuBackend().module.kernels:
-        pytest.skip("needs a CPU with AVX2")
-    backend = CpuBackend("avx2")
-    with patch.object(selection, "_best_for", lambda device: backend):
-        yield
-
-
 @cache
 def survey() -> Machine:
     name = selection.select(DEVICE).describe()
@@ -83,7 +73,8 @@ def survey() -> Machine:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         name = f"{model[1] if model else 'CPU'} ({name})"
     ceilings = _gpu_rates() if ON_GPU else _cpu_rates()
-    return Machine(DEVICE.type, name, str(torch.__version__), ceilings | {"copy": _copy_rate()})
+    section = "avx2" if HELD_TO_AVX2 else DEVICE.type
+    return Machine(section, name, str(torch.__version__), ceilings | {"copy": _copy_rate()})
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
@@ -109,7 +100,8 @@ def _cpu_rates() -> dict[str, float]:
     """Operations per second of the fastest float32 and 16-bit instructions, from peak.cpp."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "peak.so")
-        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        march = "-march=haswell" if HELD_TO_AVX2 else "-march=native"
+        flags = ["-O3", march, "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
         source = Path(__file__).with_name("peak.cpp")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", path], check=True)
         library = ctypes.CDLL(str(path))

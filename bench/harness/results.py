@@ -11,14 +11,14 @@ DEFAULT_FILE = Path(__file__).resolve().parents[2] / "build" / "bench.jsonl"
 OURS, SPREAD_OUT, IN_COMPILE = "dstl_ops", "dstl_ops, spread out", "dstl_ops in compile"
 ON_TRITON, ONE_RANK, TWO_RANKS = "dstl_ops on Triton", "one rank", "two ranks"
 
-# The speed-up is over the fastest "rival". A "derived" contender is PyTorch with our own algebra,
-# which a second figure includes. Any "other" is only shown.
-Role = Literal["ours", "rival", "derived", "other"]
+# The speed-up is over the fastest "rival". Any "other" is only shown.
+Role = Literal["ours", "rival", "other"]
 
 
 @dataclass(frozen=True)
 class Machine:
     device: str
+    """The section of the page: "cpu", "avx2" or "cuda"."""
     name: str
     torch: str
     ceilings: dict[str, float] = field(compare=False)
@@ -44,13 +44,12 @@ class Row:
     work: tuple[str, float] | None = None
     """The ceiling that bounds a call, and the operations or bytes that it needs."""
 
-    def fastest(self, *roles: Role) -> Timing | None:
-        chosen = [timing for timing in self.timings.values() if timing.role in roles]
-        return min(chosen, key=lambda timing: timing.seconds, default=None)
+    def fastest_rival(self) -> Timing | None:
+        rivals = [timing for timing in self.timings.values() if timing.role == "rival"]
+        return min(rivals, key=lambda timing: timing.seconds, default=None)
 
-    def speedup(self, *roles: Role) -> float | None:
-        """Over the fastest rival, or contender of these further roles."""
-        rival = self.fastest("rival", *roles)
+    def speedup(self) -> float | None:
+        rival = self.fastest_rival()
         if rival is None or OURS not in self.timings:
             return None
         return rival.seconds / self.timings[OURS].seconds

@@ -65,25 +65,24 @@ def headline(rows: Sequence[Row]) -> str:
     for (op, kind), some in by_op_and_kind(row for row in rows if row.speedup()).items():
         line = {"op": op, "input": kind, "rows": str(len(some))}
         line |= _spread([row.speedup() for row in some], "{:.1f}×")
-        if any(row.fastest("derived") for row in some):
-            line["with our algebra"] = f"{geometric_mean(x.speedup('derived') for x in some):.1f}×"
         if shares := [share for row in some if (share := share_of_peak(row, ceilings))]:
             line["of peak"] = " / ".join(_spread(shares, "{:.0%}").values())
         for heading, errors in [
             ("error", _errors(row.timings[OURS] for row in some)),
-            ("rival's error", _errors(row.fastest("rival") for row in some)),
+            ("rival's error", _errors(row.fastest_rival() for row in some)),
         ]:
             if errors:
                 line[heading] = f"{max(errors):.0e}"
         lines.append(line)
-    last = ["with our algebra", "of peak", "error", "rival's error"]
+    last = ["of peak", "error", "rival's error"]
     return markdown(lines, 2, last) if lines else "No row has both our time and a rival's."
 
 
 def own_ratios(rows: Sequence[Row]) -> str:
     """Our time over our own time, on another input or with another way to call."""
     comparisons = {
-        "collapsed over spread out": (OURS, SPREAD_OUT),
+        "collapsed or an outlier, over spread out": (OURS, SPREAD_OUT),
+        "one call over its terms apart": (OURS, "terms apart"),
         "inside torch.compile over eager": (IN_COMPILE, OURS),
         "one rank over two ranks": (ONE_RANK, TWO_RANKS),
     }

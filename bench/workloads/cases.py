@@ -39,7 +39,6 @@ OTHER_SETTINGS = {
     "medium matmul precision": _Relaxed(matmul_precision="medium"),
     "forward only": Setting(ceiling=None, with_gradient=False),
     "one thread": Setting(ceiling=None, context=machine.one_thread),
-    "AVX2": Setting(ceiling=None, context=machine.avx2_kernels),
 }
 SETTINGS = PRECISIONS | OTHER_SETTINGS
 
@@ -50,7 +49,7 @@ class Case:
     shape: tuple[int, ...]
     """A loss's source rows, target rows and features. For other ops, see ops.py."""
     inputs: str = "random"
-    """"trained", "collapsed", or else random values under this heading."""
+    """"trained", "collapsed", "outlier", or else random values under this heading."""
     setting: str = "float32"
     classes: int = 10
     rank: int = MAIN
@@ -75,6 +74,8 @@ KERNELS = [
     f"{name} kernel"
     for name in ("Laplace", "rational quadratic", "energy", "polynomial", "median Gaussian")
 ]
+# Calls off the usual path, each against the same call of the eager form.
+CORNERS = ["vmap", "learnt row weights", "second derivative", "reference back end"]
 STEP, LAYER = "sa_convlstm_step", "SAConvLSTM1d"
 
 TRAINED = [(rows, rows, 256) for rows in (32, 128, 320, 768)]
@@ -137,6 +138,10 @@ def _cpu_cases() -> Iterator[Case]:
             is_first = shape == shapes[0] and op not in MMDS
             yield Case(op, shape, rank=HEADLINE if is_first else MAIN, in_compile=is_first)
     yield Case(STEP, (48, 24, 100), setting="bfloat16")
+    for shape in TRAINED[0], TRAINED[1], TRAINED[-1]:
+        yield from (Case(op, shape, "trained", rank=REST) for op in CORNERS)
+        yield Case("mk_mmd", shape, "outlier", rank=REST)
+    yield Case("cor_mmd", (500, 500, 300), "collapsed", classes=2)
     for op, shape in ("lmmd", (200, 150, 300)), (STEP, (48, 24, 100)):
         for setting in OTHER_SETTINGS:
             if op == "lmmd" or setting != "medium matmul precision":

@@ -50,6 +50,12 @@ def spread_out(case: Case) -> Batches:
     return _around_centres(case, 1.0)
 
 
+def outlier(case: Case) -> Batches:
+    batches = spread_out(case)
+    batches.source[3, 147] = 1e6
+    return batches
+
+
 def trained(case: Case) -> Batches:
     from .training import trained_features  # Only these rows need the extra [models].
 
@@ -68,6 +74,7 @@ def for_case(case: Case) -> Batches:
     makers: dict[str, Callable[[Case], Batches]] = {
         "trained": trained,
         "collapsed": collapsed,
+        "outlier": outlier,
         "spread out": spread_out,
     }
     return makers.get(case.inputs, random)(case)

@@ -19,7 +19,7 @@ import dstl_ops
 from dstl_ops import kernels
 
 from . import features
-from .cases import KERNELS, LAYER, LOSSES, SETTINGS, STEP, Case
+from .cases import CORNERS, KERNELS, LAYER, LOSSES, SETTINGS, STEP, Case
 
 Function = Callable[..., Any]
 
@@ -127,9 +127,9 @@ def _mse(source: Tensor, target: Tensor, *classes: Tensor) -> Tensor:
 def _loss_extras(case: Case) -> Iterator[Extra]:
     op, rows, width = case.op, sum(case.shape[:2]), case.shape[2]
     if op in ("lmmd", "mk_mmd"):
-        yield Extra("hand gradient", rivals.hand_gradient, "derived")
+        yield Extra("hand gradient", rivals.hand_gradient, "rival")
     if op == "coral" and rows <= 2 * width:
-        yield Extra("dual form", rivals.dual_coral, "derived")
+        yield Extra("dual form", rivals.dual_coral, "rival")
     if case.setting != "float32" or case.inputs == "untuned":
         return
     if op != "coral" and rows**2 * width <= MOST_DIFFERENCES:
@@ -158,6 +158,41 @@ _KERNEL_OPS = [
     _with_kernel(kernels.Energy(), rivals.energy),
     _with_kernel(kernels.Polynomial(), rivals.polynomial),
     _with_kernel(kernels.Gaussian("median"), rivals.median_gaussian),
+]
+
+
+def _vmapped(loss: Function) -> Function:
+    """Eight sources against one target."""
+    return lambda source, target: torch.vmap(loss, (0, None))(
+        source * torch.linspace(1, 2, 8)[:, None, None], target
+    ).sum()
+
+
+def _penalised(loss: Function) -> Function:
+    def penalty(*features: Tensor) -> Tensor:
+        return torch.autograd.grad(loss(*features), features[0], create_graph=True)[0].norm()
+
+    return penalty
+
+
+def _weighted_call(case: Case) -> Call:
+    return Call([*_loss_call(case).arguments, torch.rand(case.shape[0], requires_grad=True)])
+
+
+def _weighted(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    return dstl_ops.mk_mmd(source, target, source_weights=weights)
+
+
+_CORNER_OPS = [
+    Op(_vmapped(dstl_ops.mk_mmd), _vmapped(rivals.mk_mmd), _loss_call, _describe_loss),
+    Op(_weighted, rivals.weighted_mk_mmd, _weighted_call, _describe_loss),
+    Op(_penalised(dstl_ops.mk_mmd), _penalised(rivals.mk_mmd), _loss_call, _describe_loss),
+    Op(
+        dstl_ops.use_backend("reference")(dstl_ops.mk_mmd),
+        rivals.mk_mmd,
+        _loss_call,
+        _describe_loss,
+    ),
 ]
 
 
@@ -193,6 +228,7 @@ def _describe_sizes(template: str, case: Case) -> str:
 OPS = {
     **{name: _loss(name) for name in LOSSES},
     **dict(zip(KERNELS, _KERNEL_OPS, strict=True)),
+    **dict(zip(CORNERS, _CORNER_OPS, strict=True)),
     STEP: Op(
         dstl_ops.sa_convlstm_step,
         rivals.step,
