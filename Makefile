@@ -38,6 +38,8 @@ bench: .venv/installed
 bench-avx2: export ATEN_CPU_CAPABILITY = avx2
 bench-avx2: export MKL_ENABLE_INSTRUCTIONS = AVX2
 bench-avx2: export ONEDNN_MAX_CPU_ISA = AVX2
+# torch.compile's cache ignores the instruction set, and its code would be wrong under another.
+bench-avx2: export TORCHINDUCTOR_CACHE_DIR = $(CURDIR)/build/inductor-avx2
 bench-avx2: bench
 
 # Uses the Python environment that is active, and no network. A failed check does not stop the

@@ -23,7 +23,7 @@ def median_blocks(source: Tensor, target: Tensor) -> Tensor:
     keys = torch.arange(len(z), device=z.device)
     for _ in range(3):
         keys = ((keys >> 16) ^ keys) * 0x45D9F3B & 0xFFFFFFFF
-    return z[keys.argsort()[: blocks * rows].view(blocks, rows)]
+    return z.index_select(0, keys.argsort()[: blocks * rows]).view(blocks, rows, -1)
 
 
 def median_distance(blocks: Tensor) -> Tensor:

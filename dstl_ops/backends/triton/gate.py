@@ -36,14 +36,15 @@ def backward(
     return *found, of_programs.sum(0)
 
 
-def _launch(purposes: list[tl.constexpr], gates: Tensor, *others: Any) -> None:
-    gates, cell, weight, *rest = (x if x is None else x.contiguous() for x in (gates, *others))
+def _launch(purposes: list[tl.constexpr], *given: Tensor | None) -> None:
+    tensors: list[Any] = [x if x is None else x.contiguous() for x in given]
+    gates, cell, weight = tensors[:3]
     batch, channels, length = cell.shape
     sizes, programs = (batch * length, channels, length), ceil_div(batch * length, BLOCK)
     sites = weight.new_empty(SITE_ROWS.value, batch * length)
     pool[programs, 4](gates, sites, *sizes, BLOCK)
     for purpose in purposes:
-        step[programs,](gates, cell, weight, *rest, sites, *sizes, weight.shape[2], purpose, BLOCK)
+        step[programs,](*tensors, sites, *sizes, weight.shape[2], purpose, BLOCK)
 
 
 @kernel
