@@ -195,7 +195,9 @@ def subsets(study: Study) -> None:
             for entry in (e for e in study.entries(name) if e.condition == result.target):
                 recording, classes = load(entry), model.classes
                 wrong = [c for c, label in enumerate(classes) if label != entry.label]
-                passing += sum(not model.checks.judge(recording, c, classes).reasons for c in wrong)
+                passing += sum(
+                    not model.checks.judge(recording, None, c, classes).reasons for c in wrong
+                )
                 trials += len(wrong)
         print(f"| {name} | {passing} of {trials} wrong classes would be sure |", flush=True)
 

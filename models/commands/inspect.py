@@ -27,6 +27,7 @@ def inspect(
     bpfo: float | None = None,
     bpfi: float | None = None,
     bsf: float | None = None,
+    bearing: Sequence[float] = (),
     condition: str | Sequence[str] = (),
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -36,11 +37,13 @@ def inspect(
     Args:
         files: manifests or recordings.
         sample_rate, channels, rpm, bpfo, bpfi, bsf: as in a manifest, for files that lack them.
+        bearing: in place of the orders, the number of rolling elements, their diameter, the pitch
+            diameter, and the contact angle in degrees.
         condition: keeps only these conditions of a manifest.
         out: a folder for predictions.csv, windows.csv and report.html.
     """
     results = Results(None if out is None else Path(out), overwrite)
-    given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf)
+    given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf, bearing)
     entries = manifest.entries_of(files, given, condition)
     check_files(entries)
     constants, levels = Constants(), []

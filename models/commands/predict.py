@@ -9,7 +9,6 @@ from ..data.manifest import Entry
 from ..data.recordings import Recording, check_files, each, load, load_for_model
 from ..diagnosis.diagnoses import Diagnosis, diagnose, evidence_of
 from ..diagnosis.model import Model
-from ..diagnosis.other_machine import OtherMachine
 from ..errors import listing
 from ..files import PathLike
 from ..report.results import Results
@@ -28,6 +27,7 @@ def predict(
     bpfo: float | None = None,
     bpfi: float | None = None,
     bsf: float | None = None,
+    bearing: Sequence[float] = (),
     condition: str | Sequence[str] = (),
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -42,20 +42,22 @@ def predict(
         run: the folder that `train` wrote.
         files: recordings or manifests. Files joined by `|` are the channels of one recording.
         sample_rate, channels, rpm, bpfo, bpfi, bsf: as in a manifest, for files that lack them.
+        bearing: in place of the orders, the number of rolling elements, their diameter, the pitch
+            diameter, and the contact angle in degrees.
         condition: keeps only these conditions of a manifest.
         out: a folder for predictions.csv, windows.csv and report.html.
     """
     model = Model.load(Path(run))
     model.network.to(find_device(device))
     results = Results(None if out is None else Path(out), overwrite)
-    given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf)
+    given = manifest.described(sample_rate, channels, rpm, bpfo, bpfi, bsf, bearing)
     entries = manifest.entries_of(files, given, condition)
     check_files(entries)
 
     notes = {}
 
     def read(entry: Entry) -> Recording:
-        if isinstance(model.checks, OtherMachine):
+        if model.checks.reads_lines:
             return load(entry)
         if model.sample_rate is None:
             notes["rate"] = (

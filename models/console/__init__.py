@@ -43,6 +43,8 @@ def add_columns(parser: Parser) -> None:
     parser.add_argument("--bpfo", type=float, metavar="ORDER", help="outer race's fault order")
     parser.add_argument("--bpfi", type=float, metavar="ORDER", help="inner race's fault order")
     parser.add_argument("--bsf", type=float, metavar="ORDER", help="rolling element's spin order")
+    dimensions = "ELEMENTS", "DIAMETER", "PITCH", "ANGLE"
+    parser.add_argument("--bearing", type=float, nargs=4, metavar=dimensions, help="for the orders")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,8 +1,10 @@
 """Recordings in memory: read, checked, and brought to one sample rate and one channel order."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median_high
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +23,7 @@ from .speeds import rpm_of
 MAX_RATE_RATIO = 100
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Measure = Callable[["Recording"], float | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +98,24 @@ def load_alike(entries: Sequence[Entry]) -> list[Recording]:
 def at_one_rate(
     source: Sequence[Recording], target: Sequence[Recording], rate: float | None
 ) -> list[Recording]:
-    rate = rate or common_rate(*([r.sample_rate for r in side] for side in (source, target)))
+    rates = [r.sample_rate for r in bulk_of(source, lambda r: r.sample_rate)]
+    rate = rate or common_rate(rates, [r.sample_rate for r in target])
     return each(lambda recording: _resampled(recording, rate), [*source, *target])
+
+
+def usual(recordings: Sequence[Recording], measure: _Measure) -> list[float]:
+    """For each recording, the median of the measure in its condition, or 0 if none has one."""
+    known = defaultdict(list)
+    for recording in filter(measure, recordings):
+        known[recording.entry.condition].append(measure(recording) or 0.0)
+    medians = {condition: median_high(values) for condition, values in known.items()}
+    return [medians.get(recording.entry.condition, 0.0) for recording in recordings]
+
+
+def bulk_of(recordings: Sequence[Recording], measure: _Measure) -> list[Recording]:
+    """Those that fall little short of their condition. The odd one must not size the model."""
+    pairs = zip(recordings, usual(recordings, measure), strict=True)
+    return [recording for recording, norm in pairs if (measure(recording) or 0) >= 3 / 4 * norm]
 
 
 def load_for_model(entry: Entry, rate: float | None, names: Sequence[str]) -> Recording:

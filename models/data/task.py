@@ -1,7 +1,7 @@
 """A transfer task: labelled recordings from the source conditions, and those of the target."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
@@ -51,6 +51,8 @@ class Task:
     classes: tuple[str, ...]
     source: list[Recording]
     target: list[Recording]
+    left_out: dict[Recording, str] = field(default_factory=dict)
+    """The odd recordings that training does without, and what is odd about each."""
 
     @classmethod
     def load(cls, selection: Selection, sample_rate: float | None) -> "Task":
@@ -62,7 +64,24 @@ class Task:
         source, target = recordings[:count], recordings[count:]
         _check_disjoint(source, target)
         recordings = at_one_rate(source, target, sample_rate)
-        return cls(selection, classes, recordings[:count], recordings[count:])
+        task = cls(selection, classes, recordings[:count], recordings[count:])
+        return task.without(
+            (r, f"its rate is only {own:g} Hz, and --sample-rate {own:g} would take it in")
+            for r in task.source
+            if not sample_rate and (own := r.as_recorded.sample_rate or 0) < (r.sample_rate or 0)
+        )
+
+    def without(self, odd: Iterable[tuple[Recording, str]]) -> "Task":
+        """Refuses if a class of the source, or the target, has nothing but odd recordings."""
+        left_out = self.left_out | dict(odd)
+        source, target = ([r for r in x if r not in left_out] for x in (self.source, self.target))
+        labels = {recording.entry.label for recording in source}
+        if needed := [r for r in self.source if r.entry.label not in labels] + self.target * (
+            not target
+        ):
+            reasons = (f"{r.name} is needed for training, but {left_out[r]}" for r in needed)
+            raise InputError(listing(reasons, 5, "\n"))
+        return replace(self, source=source, target=target, left_out=left_out)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -103,9 +103,14 @@ def evenly(count: int, most: int) -> Tensor:
     return torch.linspace(0, count - 1, min(most, count), dtype=torch.float64).round().long()
 
 
+def least_tenths(settings: Settings) -> int:
+    """The shortest part of a recording that must hold a window."""
+    return TENTHS[2] - TENTHS[1] if settings.protocol == "time" else 10
+
+
 def check_window(recordings: Sequence[Recording], length: int, settings: Settings) -> None:
     """Raises one error, with the window that would do, if any recording is too short."""
-    tenths = TENTHS[2] - TENTHS[1] if settings.protocol == "time" else 10
+    tenths = least_tenths(settings)
     if problem := _too_short(recordings, length, tenths):
         longest = min(recording.samples for recording in recordings) * tenths // 10
         if longest < _SHORTEST_WINDOW:

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+from ..data.manifest.times import Time
 from ..data.recordings import Recording
-from ..data.windows import Windows
 from ..errors import InputError
 from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence, FaultLines, has_geometry
-from ..features.orders import part
 from ..files import csv_bytes
-from ..networks import infer
-from .model import Model, is_dead, undecided
-from .other_machine import OtherMachine
+from .model import Model
 from .screening import statistics
+from .trust import Judgement
 
 RECORDINGS_FILE, WINDOWS_FILE = "predictions.csv", "windows.csv"
 
@@ -55,7 +53,8 @@ class Diagnosis:
     evidence: dict[str, float]
     """With a geometry, the dB by which each fault's lines stand out."""
     measured_rpm: float | None
-    """With a geometry, the speed that the shaft's own lines give."""
+    """With a geometry, the speed that the lines give, at which the evidence was read."""
+    time: Time | None = None
 
     @property
     def verdict(self) -> str:
@@ -64,38 +63,36 @@ class Diagnosis:
 
 def evidence_of(model: Model, recording: Recording) -> Evidence | None:
     """The recording's fault lines, if the model needs them or the recording allows them."""
-    if isinstance(model.checks, OtherMachine) or has_geometry(recording):
+    if model.checks.reads_lines or has_geometry(recording):
         return FaultLines(model.checks.constants).of(recording.as_recorded)
     return None
 
 
-def diagnose(model: Model, recording: Recording, evidence: Evidence | None) -> Diagnosis:
-    """Diagnoses a recording over its whole length. `evidence` is that of `evidence_of`."""
+def diagnose(
+    model: Model, recording: Recording, evidence: Evidence | None, refusal: str | None = None
+) -> Diagnosis:
+    """Diagnoses a recording over its whole length. `evidence` is that of `evidence_of`.
+
+    With a `refusal` the model is not asked, and all classes are equally likely for that reason.
+    """
     classes, checks = model.classes, model.checks
-    if isinstance(checks, OtherMachine):
-        assert evidence
-        recording = recording.as_recorded
-        starts, length = FaultLines(checks.constants).windows(recording)
-        signals = (torch.from_numpy(part(recording, s, s + length).signal) for s in starts)
-        dead = torch.stack([is_dead(signal) for signal in signals])
-        probabilities = undecided(infer(model.network, evidence.faults)[1], dead)
-    else:
-        windows = Windows.cut([recording], model.window, model.window)
-        starts, probabilities = windows.starts.tolist(), model.probabilities(windows)
+    recording = recording.as_recorded if checks.reads_lines else recording
+    starts, probabilities = [0], torch.full((1, len(classes)), 1 / len(classes))
+    if not refusal:
+        starts, probabilities = checks.classify(model.network, model.window, recording, evidence)
     if not probabilities.isfinite().all():
         raise InputError(f"{recording.name} overflows the model. Is it in the source's units?")
     mean = probabilities.mean(0)
-    best = int(mean.argmax())
-    confidences, votes = probabilities.max(1)
-    agreeing = int((votes == best).sum())
-
-    if isinstance(checks, OtherMachine):
-        assert evidence
-        reasons, belief, distance = checks.judge(recording, evidence, best, classes)
-    else:
-        reasons, belief, distance = checks.judge(recording, best, classes)
-        reasons += _lines_against(model, evidence, best, bool(reasons))
-    agreement = agreeing / len(votes)
+    best, (confidences, votes) = int(mean.argmax()), probabilities.max(1)
+    reasons, belief, distance = (
+        Judgement([refusal], mean) if refusal else checks.judge(recording, evidence, best, classes)
+    )
+    if evidence and not checks.reads_lines and (reasons or classes[best] == model.healthy):
+        # The spectra pass the bearing as healthy or cannot tell, so its lines get a say too.
+        constants, (height, fault) = checks.constants, evidence.faults.mean(0).max(0)
+        if height > (constants.clear_fault if reasons else constants.strong_line):
+            reasons.append(f"it has the fault lines of {FAULT_NAMES[fault]}")
+    agreement = int((votes == best).sum()) / len(votes)
     if agreement <= 1 / 2 and not reasons:
         reasons.append(f"its windows disagree: only {agreement:.0%} give this class")
 
@@ -121,16 +118,8 @@ def diagnose(model: Model, recording: Recording, evidence: Evidence | None) -> D
         kurtosis=kurtosis,
         evidence=_by_fault(recording, evidence),
         measured_rpm=round(rpm * float(evidence.speed.median()), 1) if rpm and evidence else None,
+        time=recording.entry.time,
     )
-
-
-def _lines_against(model: Model, evidence: Evidence | None, best: int, doubted: bool) -> list[str]:
-    """Names a fault's lines where the spectra pass the bearing as healthy, or cannot tell."""
-    if not evidence or not (doubted or model.classes[best] == model.healthy):
-        return []
-    constants, (height, fault) = model.checks.constants, evidence.faults.mean(0).max(0)
-    is_shown = height > (constants.clear_fault if doubted else constants.strong_line)
-    return [f"it has the fault lines of {FAULT_NAMES[fault]}"] if is_shown else []
 
 
 def _by_fault(recording: Recording, evidence: Evidence | None) -> dict[str, float]:
@@ -157,13 +146,14 @@ def diagnosis_files(model: Model, diagnoses: Sequence[Diagnosis]) -> dict[str, b
     first += ["uncertain", "label"]
     last = ["verdict", "rms", "peak", "kurtosis", "measured_rpm"]
     header = [*first, "windows", *(f"p_{name}" for name in model.classes), *last]
-    recordings: list[Sequence[object]] = [[*header, *(f"{fault}_db" for fault in FAULTS)]]
+    recordings: list[Sequence[object]] = [[*header, *(f"{fault}_db" for fault in FAULTS), "time"]]
     for d in diagnoses:
         row = [*(getattr(d, name) for name in first), len(d.windows), *d.probabilities.values()]
         row = [round(x, 4) if isinstance(x, float) else x for x in row]
         figures = [*(getattr(d, name) for name in last), *map(d.evidence.get, FAULTS)]
         # Significant digits, since a level can be in any unit.
-        recordings.append(row + [float(f"{x:.5g}") if isinstance(x, float) else x for x in figures])
+        row += [float(f"{x:.5g}") if isinstance(x, float) else x for x in figures]
+        recordings.append([*row, d.time])
         for w in d.windows:
             seconds = round(w.start / d.sample_rate, 6) if d.sample_rate else None
             windows.append(

@@ -5,30 +5,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
-from ..data.windows import Windows
 from ..errors import InputError
 from ..features.constants import Constants
 from ..features.prototypes import Prototypes
 from ..features.spectra import Spectra
-from ..networks import NETWORKS, Network, infer
+from ..networks import NETWORKS, Network
 from . import tensor_file
 from .healthy import Baseline, healthy_label
 from .other_machine import Machine, OtherMachine
 from .same_machine import Calibration, SameMachine
+from .trust import Checks, Parts
 
 FILE_NAME, ONNX_FILE = "model.safetensors", "model.onnx"
 FORMAT_VERSION = 2
-_Parts = dict[str, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Model:
     network: Network
-    checks: SameMachine | OtherMachine
+    checks: Checks
     """For another machine the network reads fault lines, at any rate and from any channels. The
     channels, window and rate below are then those of the target, and only the export uses them."""
     classes: tuple[str, ...]
@@ -37,13 +34,6 @@ class Model:
     sample_rate: float | None
     healthy: str | None = None
     baseline: Baseline | None = None
-
-    def probabilities(self, windows: Windows) -> Tensor:
-        """[windows, classes], for a model of the same machine."""
-        assert isinstance(self.checks, SameMachine)
-        inputs = self.network.inputs(windows, self.checks.prototypes.spectra)
-        dead = torch.stack([is_dead(window) for window in windows.views()])
-        return undecided(infer(self.network, inputs)[1], dead)
 
     def to_bytes(self) -> bytes:
         description = {
@@ -58,20 +48,14 @@ class Model:
             "healthy": self.healthy,
             "baseline": self.baseline,
         }
-        parts = {"network": self.network.state_dict()}
-        if isinstance(self.checks, SameMachine):
-            description["spectra"] = self.checks.prototypes.spectra.sizes()
-            parts["prototypes"] = self.checks.prototypes.tensors()
-            parts["calibration"] = self.checks.calibration.tensors()
-        else:
-            checks = asdict(self.checks)
-            description["other_machine"] = {k: v for k, v in checks.items() if k != "constants"}
+        own, parts = self.checks.saved()
+        parts = {"network": self.network.state_dict()} | parts
         tensors = {
             f"{part}/{name}": tensor.cpu().contiguous()
             for part, some in parts.items()
             for name, tensor in some.items()
         }
-        return tensor_file.to_bytes(tensors, description)
+        return tensor_file.to_bytes(tensors, description | own)
 
     @classmethod
     def load(cls, run: Path) -> "Model":
@@ -81,7 +65,7 @@ class Model:
             raise InputError(f"{path}: no such file. Give the --out folder of `dstl train`")
         try:
             tensors, saved = tensor_file.read(path)
-            parts: _Parts = defaultdict(dict)
+            parts: Parts = defaultdict(dict)
             for key, tensor in tensors.items():
                 part, name = key.split("/")
                 parts[part][name] = tensor
@@ -107,17 +91,7 @@ class Model:
             raise InputError(f"{path} is not a model that this dstl can read: {error}") from None
 
 
-def is_dead(samples: Tensor) -> Tensor:
-    """[..., channels, length] → [...]: whether every channel is constant."""
-    return (samples.amax(-1) - samples.amin(-1)).amax(-1) == 0
-
-
-def undecided(probabilities: Tensor, blank: Tensor) -> Tensor:
-    """A blank window says nothing, so all its classes are equally likely."""
-    return probabilities.where(~blank[:, None], 1 / probabilities.shape[1])
-
-
-def _checks(parts: _Parts, saved: dict[str, Any]) -> SameMachine | OtherMachine:
+def _checks(parts: Parts, saved: dict[str, Any]) -> Checks:
     saved["constants"].pop("impulsive_sigmas", None)  # which files of version 2 may hold
     constants = Constants(**saved["constants"] | {"weights": tuple(saved["constants"]["weights"])})
     if other := saved.get("other_machine"):
@@ -127,11 +101,11 @@ def _checks(parts: _Parts, saved: dict[str, Any]) -> SameMachine | OtherMachine:
     return SameMachine(prototypes, Calibration(**parts["calibration"]))
 
 
-def _upgrade(parts: _Parts, saved: dict[str, Any]) -> None:
+def _upgrade(parts: Parts, saved: dict[str, Any]) -> None:
     """Version 1 has no calibration, and its class centres and limits include the target's."""
     old, classes = parts["reference"], saved["classes"]
     kept = {name: old[name] for name in ("origin", "nuisances", "spacing", "envelopes")}
     parts["prototypes"] = kept | {"centres": old["centres"][0]}
-    parts["calibration"] = Calibration.assumed(len(classes), old["live"]).tensors()
+    parts["calibration"] = vars(Calibration.assumed(len(classes), old["live"]))
     saved |= {"constants": asdict(Constants()), "baseline": None}
     saved["healthy"] = healthy_label(classes, None)

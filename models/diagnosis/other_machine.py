@@ -5,12 +5,12 @@ own healthy spectra, a bearing passes as healthy only if it is far quieter than 
 of the same machine.
 """
 
+import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,11 @@ from torch import Tensor
 from ..data.recordings import Recording
 from ..errors import listing
 from ..features.constants import Constants
-from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence
+from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence, FaultLines
+from ..features.orders import part
+from ..networks import Network, infer
 from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, sample_defects, statistics
-from .trust import Judgement, evenly_over
+from .trust import Checks, Doubts, Judgement, Parts, evenly_over, is_dead, undecided
 
 NO_LINES = -1
 # Times the evidence that names a fault. `dstl inspect` is 90% confident from here on.
@@ -30,6 +32,7 @@ _BALL = re.compile(r"ball|roll", re.IGNORECASE)
 _MESSAGES = {
     "too slow": "the shaft does not turn, or makes too few revolutions to resolve the fault lines",
     "no fault lines": "no fault's lines are clear, which does not prove it healthy",
+    "plain line": "its plain envelope has a line at order {:.2f}, near a fault's, of {:.0f} dB",
     "faint lines": "its lines are faint, and bearings without this fault can show such",
     "mains": "its lines are at a multiple of 50 or 60 Hz, and may be hum from the mains",
     "other class": "its lines are those of {fault}, which this class does not have",
@@ -60,7 +63,9 @@ class Machine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OtherMachine:
+class OtherMachine(Checks):
+    reads_lines = True
+
     constants: Constants
     signatures: Sequence[int]
     """For each class, the one of `FAULTS` whose lines it shows, or `NO_LINES`."""
@@ -113,9 +118,12 @@ class OtherMachine:
 
     def with_levels(self, measurements: Iterable[Measurement | None]) -> "OtherMachine":
         """With the levels of the target's recordings, as `measure` gives them."""
-        groups = defaultdict(list)
+        groups: dict[tuple[str, Sequence[float]], list[tuple[float, float]]] = {}
         for condition, races, level, height in filter(None, measurements):
-            groups[condition, races].append((level, height))
+            known = (
+                key for key in groups if key[0] == condition and is_same_bearing(key[1], races)
+            )
+            groups.setdefault(next(known, (condition, races)), []).append((level, height))
         machines = []
         for key, rows in groups.items():
             faulty = [level for level, height in rows if height > self.constants.strong_line]
@@ -128,10 +136,25 @@ class OtherMachine:
         """[rows, classes]: the classes that have the lines which this evidence shows."""
         return shown_fault(faults, self.clear)[:, None] == torch.tensor(self.signatures)
 
+    def turns_for(self, network: Network) -> tuple[float, bool]:
+        return self.constants.line_turns, True
+
+    def saved(self) -> tuple[dict[str, Any], Parts]:
+        return {"other_machine": {k: v for k, v in asdict(self).items() if k != "constants"}}, {}
+
+    def classify(
+        self, network: Network, window: int, recording: Recording, evidence: Evidence | None
+    ) -> tuple[list[int], Tensor]:
+        assert evidence
+        starts, length = FaultLines(self.constants).windows(recording)
+        signals = (torch.from_numpy(part(recording, s, s + length).signal) for s in starts)
+        dead = torch.stack([is_dead(signal) for signal in signals])
+        return starts, undecided(infer(network, evidence.faults)[1], dead)
+
     def judge(
-        self, recording: Recording, evidence: Evidence, predicted: int, classes: Sequence[str]
+        self, recording: Recording, evidence: Evidence | None, best: int, classes: Sequence[str]
     ) -> Judgement:
-        assert recording.revolution and recording.rpm is not None
+        assert evidence and recording.revolution and recording.rpm is not None
         mean = mean_evidence(evidence)
         candidates = self.classes_showing(mean.faults)[0]
         tolerated = self._tolerated(mean.faults)[0, :, None]
@@ -139,12 +162,12 @@ class OtherMachine:
             return Judgement(reasons, evenly_over(torch.zeros_like(candidates)))
 
         level, constants = _level(recording), self.constants
-        alike = [m for m in self.machines if tuple(m.races) == _races(recording)]
+        alike = [m for m in self.machines if is_same_bearing(m.races, _races(recording))]
         own = [m for m in alike if m.condition and m.condition == recording.entry.condition]
         is_quiet = any(m.faulty and level * constants.quiet_factor < m.faulty for m in own)
         turns = torch.tensor([recording.samples / recording.revolution])
         rpm = torch.tensor([float(recording.rpm.mean())])
-        doubts = self._doubts(mean, rpm, turns, torch.tensor([predicted]), torch.tensor([is_quiet]))
+        doubts = self._doubts(mean, rpm, turns, torch.tensor([best]), torch.tensor([is_quiet]))
         first, second = (FAULT_NAMES[i] for i in mean.faults[0].topk(2).indices)
         names = listing((name for name, c in zip(classes, candidates, strict=True) if c), 5)
         words = {"fault": first, "second": second, "classes": names}
@@ -159,6 +182,8 @@ class OtherMachine:
         if len(evidence.faults) > 1 and evidence.faults.max() > self.clear:
             fault = FAULT_NAMES[int(evidence.faults.amax(0).argmax())]
             reasons.append(f"its windows disagree: some show the lines of {fault}")
+        if reasons and (line := FaultLines(constants).spectrum(recording, evidence).plain_line):
+            reasons.append(_MESSAGES["plain line"].format(*line))
         usual = [m.usual for m in own or alike if m.usual]
         if usual and level > constants.level_factor * max(usual):
             reasons.append("it is far louder than the target's other bearings without lines")
@@ -166,15 +191,18 @@ class OtherMachine:
         counts = torch.tensor(self.without_lines) + 1
         return Judgement(reasons, counts / counts.sum() if reasons else evenly_over(candidates))
 
-    def window_doubts(
-        self, samples: Tensor, speeds: Tensor, rpm: Tensor, evidence: Evidence, predicted: Tensor
-    ) -> dict[str, Tensor]:
-        """The checks that single windows allow, in operators that ONNX has."""
+    def evaluate(
+        self, network: Network, samples: Tensor, speeds: Any, rpm: Any, geometry: Any
+    ) -> tuple[Tensor, Doubts]:
+        orders = geometry.clamp_min(0) * torch.tensor([1, 1, 2])
+        evidence = FaultLines(self.constants)(samples, speeds, orders)
+        logits = network.classify(network(evidence.faults))
         defects = sample_defects(samples, self.constants).any(-1)
         defects = defects & ~self._tolerated(evidence.faults)[:, : len(SAMPLE_DEFECTS)]
-        turns = speeds.mean(1) * samples.shape[-1]
-        doubts = self._doubts(evidence, rpm.abs().mean(1), turns, predicted, torch.tensor([False]))
-        return dict(zip(SAMPLE_DEFECTS, defects.unbind(1), strict=True)) | doubts
+        doubts = dict(zip(SAMPLE_DEFECTS, defects.unbind(1), strict=True))
+        turns, best = speeds.mean(1) * samples.shape[-1], logits.argmax(1)
+        doubts |= self._doubts(evidence, rpm.abs().mean(1), turns, best, torch.tensor([False]))
+        return logits, doubts | {"no geometry": orders[:, :2].amin(1) == 0}
 
     def _tolerated(self, faults: Tensor) -> Tensor:
         """[rows, defects]. Hard strikes often overload a sensor, and clipping cannot fake them."""
@@ -183,7 +211,7 @@ class OtherMachine:
 
     def _doubts(
         self, evidence: Evidence, rpm: Tensor, turns: Tensor, predicted: Tensor, is_quiet: Tensor
-    ) -> dict[str, Tensor]:
+    ) -> Doubts:
         constants, candidates = self.constants, self.classes_showing(evidence.faults)
         is_own = predicted[:, None] == torch.arange(len(self.signatures))
         fits, shared = (candidates & is_own).any(1), (candidates & ~is_own).any(1)
@@ -225,7 +253,7 @@ def mean_evidence(evidence: Evidence) -> Evidence:
     best = evidence.faults.amax(1).argmax()
     return mean._replace(
         stray_order=evidence.stray_order[evidence.stray.argmax(), None],
-        orders=evidence.orders[best, None],
+        order=evidence.order[best, None],
         speed=evidence.speed[best, None],
     )
 
@@ -233,13 +261,17 @@ def mean_evidence(evidence: Evidence) -> Evidence:
 def _is_mains_hum(evidence: Evidence, rpm: Tensor, turns: Tensor) -> Tensor:
     """[rows]: whether the strongest fault's lines cannot be told from those of the mains."""
     shaft_hz = rpm[:, None] / 60
-    order = evidence.orders.gather(1, evidence.faults.argmax(1, keepdim=True))
-    hz, mains = order * evidence.speed[:, None] * shaft_hz, torch.tensor([50.0, 60.0])
+    hz, mains = (evidence.order * evidence.speed)[:, None] * shaft_hz, torch.tensor([50.0, 60.0])
     # Hum is strongest at twice the mains, where one harmonic of a lower order could meet it.
     multiples = mains * (hz / mains).round()
     fractions = 2 * mains / (2 * mains / hz.clamp_min(1)).round().clamp(1.0, 4.0)
     apart = (torch.cat([multiples, fractions], 1) - hz).abs()
     return (apart < shaft_hz / turns[:, None] / 2 + _MAINS_DRIFT * hz).any(1)
+
+
+def is_same_bearing(races: Sequence[float], other: Sequence[float]) -> bool:
+    """Catalogues round the orders differently."""
+    return all(math.isclose(a, b, rel_tol=0.01) for a, b in zip(races[:2], other[:2], strict=True))
 
 
 def _races(recording: Recording) -> tuple[float, ...]:

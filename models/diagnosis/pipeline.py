@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..features.fault_lines import FaultLines
-from .model import Model, is_dead, undecided
-from .other_machine import OtherMachine
-from .same_machine import SameMachine
+from .model import Model
+from .trust import Doubts, is_dead, undecided
 
 _EXAMPLE_GEOMETRY = (3.585, 5.415, 2.357)  # of a 6205
 
@@ -28,29 +26,14 @@ class Pipeline(nn.Module):
 
     def evaluate(
         self, samples: Tensor, rpm: Tensor | None = None, geometry: Tensor | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logits, and for each reason for doubt the windows that it holds for."""
-        network, checks = self.network, self.model.checks
+    ) -> tuple[Tensor, Doubts]:
         speeds = None if rpm is None else rpm.abs() / (60 * (self.model.sample_rate or 1))
-        if isinstance(checks, SameMachine):
-            inputs = network.prepare(samples, speeds, checks.prototypes.spectra)
-            logits = network.classify(network(inputs))
-            return logits, checks.window_doubts(samples, speeds, logits.argmax(1))
-        assert speeds is not None and rpm is not None and geometry is not None
-        orders = geometry.clamp_min(0) * torch.tensor([1, 1, 2])
-        evidence = FaultLines(checks.constants)(samples, speeds, orders)
-        logits = network.classify(network(evidence.faults))
-        doubts = checks.window_doubts(samples, speeds, rpm, evidence, logits.argmax(1))
-        return logits, doubts | {"no geometry": orders[:, :2].amin(1) == 0}
+        return self.model.checks.evaluate(self.network, samples, speeds, rpm, geometry)
 
     def examples(self) -> dict[str, Tensor]:
         """Inputs to check an export on. Each kind of signal takes its own way through the graph."""
-        model, checks = self.model, self.model.checks
-        if isinstance(checks, OtherMachine):
-            turns, takes_speed = float(checks.constants.line_turns), True
-        else:
-            spectra = checks.prototypes.spectra
-            turns, takes_speed = 2 * spectra.turns, model.network.takes_spectra and spectra.tracked
+        model = self.model
+        turns, takes_speed = model.checks.turns_for(model.network)
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(len(model.channels), model.window, generator=generator)
         angle = torch.linspace(0, turns, model.window)
@@ -63,6 +46,6 @@ class Pipeline(nn.Module):
         if takes_speed and model.sample_rate:
             rpm = 60 * model.sample_rate * turns / model.window
             examples["rpm"] = torch.tensor([[rpm] * 4] * len(signals) + [[0.0] * 4])
-        if isinstance(checks, OtherMachine):
+        if model.checks.reads_lines:
             examples["geometry"] = torch.tensor([_EXAMPLE_GEOMETRY] * (len(signals) + 1))
         return examples

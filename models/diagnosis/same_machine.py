@@ -5,7 +5,8 @@ set its limits, faulty or foreign ones could vouch for each other.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from torch import Tensor
 from ..data.recordings import Recording
 from ..data.windows import Windows, evenly
 from ..features.constants import Constants
+from ..features.fault_lines import Evidence
 from ..features.matching import plausible
 from ..features.prototypes import Prototypes, group_means, sample_windows
+from ..networks import Network, infer
 from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, levels, sample_defects
-from .trust import Judgement, evenly_over
+from .trust import Checks, Doubts, Judgement, Parts, evenly_over, is_dead, undecided
 
 _MESSAGES = {
     "too slow": "the shaft turns too slowly for the model's window",
@@ -79,17 +82,16 @@ class Calibration:
         scatter = torch.full((classes,), Constants.class_radius / 2)
         return cls(tolerated, any_level, torch.ones(classes, 2), scatter, torch.ones(classes))
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {f.name: getattr(self, f.name) for f in fields(self)}
-
 
 @dataclass(frozen=True)
-class SameMachine:
+class SameMachine(Checks):
+    reads_lines = False
+
     prototypes: Prototypes
     calibration: Calibration
 
     @property
-    def constants(self) -> Constants:
+    def constants(self) -> Constants:  # type: ignore[override]
         return self.prototypes.spectra.constants
 
     def shares_resonances(self, features: Tensor) -> Tensor:
@@ -123,10 +125,37 @@ class SameMachine:
         beyond_noise: Tensor = offsets.norm(dim=1) - self.calibration.scatter[own]
         return (other & (beyond_noise > 0)) | (beyond_noise > prototypes.radii[own])
 
-    def judge(self, recording: Recording, predicted: int, classes: Sequence[str]) -> Judgement:
+    def turns_for(self, network: Network) -> tuple[float, bool]:
+        spectra = self.prototypes.spectra
+        return 2 * spectra.turns, network.takes_spectra and spectra.tracked
+
+    def saved(self) -> tuple[dict[str, Any], Parts]:
+        parts = {"prototypes": self.prototypes.tensors(), "calibration": vars(self.calibration)}
+        return {"spectra": self.prototypes.spectra.sizes()}, parts
+
+    def compared(
+        self, recording: Recording, best: int
+    ) -> tuple[Tensor, Tensor, Tensor, str] | None:
+        spectra, windows = self.prototypes.spectra, self.covering_windows(recording)
+        if windows is None:
+            return None
+        usual = self.prototypes.envelopes[best]
+        return spectra.envelope_spectrum(windows), usual, *spectra.axis(recording.sample_rate)
+
+    def classify(
+        self, network: Network, window: int, recording: Recording, evidence: Evidence | None
+    ) -> tuple[list[int], Tensor]:
+        windows = Windows.cut([recording], window, window)
+        inputs = network.inputs(windows, self.prototypes.spectra)
+        dead = torch.stack([is_dead(samples) for samples in windows.views()])
+        return windows.starts.tolist(), undecided(infer(network, inputs)[1], dead)
+
+    def judge(
+        self, recording: Recording, evidence: Evidence | None, best: int, classes: Sequence[str]
+    ) -> Judgement:
         prototypes, spectra = self.prototypes, self.prototypes.spectra
         screening = Screening.of(recording, self.constants)
-        reasons = list(screening.reasons(self.calibration.tolerated[predicted]))
+        reasons = list(screening.reasons(self.calibration.tolerated[best]))
         no_class = torch.zeros(len(classes), dtype=torch.bool)
         windows = self.covering_windows(recording)
         if windows is None:
@@ -134,10 +163,10 @@ class SameMachine:
             reasons.append(f"it cannot be compared with the source, which takes {needs}")
             return Judgement(reasons, evenly_over(no_class))
 
-        features, index = spectra.of(windows), torch.tensor([predicted])
+        features, index = spectra.of(windows), torch.tensor([best])
         mean, envelope = features.mean(0)[None], spectra.envelope_spectrum(windows).square()[None]
         distances = prototypes.distances(mean)
-        distance = float(distances[0, predicted] / prototypes.radii[predicted])
+        distance = float(distances[0, best] / prototypes.radii[best])
         if reasons:
             return Judgement(reasons, evenly_over(no_class), distance)
 
@@ -160,10 +189,13 @@ class SameMachine:
         candidates = plausible(distances, self.constants.margin)[0] & ~doubts["unlike"]
         return Judgement(reasons, evenly_over(candidates), distance)
 
-    def window_doubts(
-        self, samples: Tensor, speeds: Tensor | None, predicted: Tensor
-    ) -> dict[str, Tensor]:
-        """The checks that single windows allow, in operators that ONNX has."""
+    def evaluate(
+        self, network: Network, samples: Tensor, speeds: Any, rpm: Any, geometry: Any
+    ) -> tuple[Tensor, Doubts]:
+        logits = network.classify(
+            network(network.prepare(samples, speeds, self.prototypes.spectra))
+        )
+        predicted = logits.argmax(1)
         spectra, tolerated = self.prototypes.spectra, self.calibration.tolerated[predicted]
         defects = sample_defects(samples, self.constants) & ~tolerated[:, : len(SAMPLE_DEFECTS)]
         doubts = dict(zip(SAMPLE_DEFECTS, defects.any(-1).unbind(1), strict=True))
@@ -173,11 +205,9 @@ class SameMachine:
             features, envelope = spectra.with_envelope(samples, speeds)
             scatter = self.calibration.scatter
             doubts |= self._spectral_doubts(features, envelope, speed, predicted, scatter)
-        return doubts
+        return logits, doubts
 
-    def _level_doubts(
-        self, rms: Tensor, speed: Tensor | None, predicted: Tensor
-    ) -> dict[str, Tensor]:
+    def _level_doubts(self, rms: Tensor, speed: Tensor | None, predicted: Tensor) -> Doubts:
         low, high = self.calibration.levels[predicted].unbind(1)
         doubts, spectra = {}, self.prototypes.spectra
         if speed is not None:
@@ -198,7 +228,7 @@ class SameMachine:
         speed: Tensor | None,
         predicted: Tensor,
         scatter: Tensor,
-    ) -> dict[str, Tensor]:
+    ) -> Doubts:
         """`scatter` widens each class's radius for rows that are single windows."""
         distances = self.prototypes.distances(features)
         radii = (self.prototypes.radii.square() + scatter.square()).sqrt()

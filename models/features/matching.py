@@ -9,13 +9,14 @@ def plausible(distances: Tensor, margin: float) -> Tensor:
     return distances <= margin * distances.amin(1, keepdim=True)
 
 
-def match(centres: Tensor, recordings: Tensor, margin: float) -> Tensor:
+def match(centres: Tensor, radii: Tensor, recordings: Tensor, margin: float) -> Tensor:
     """The class of each of [recordings, features], or −1, given the source's [classes, features].
 
     A recording takes the class that is clearly nearest. One that lies between classes is settled
     only if the condition looks like a full set: its recordings form a cluster for each class, and
     most classes are the nearest of some recording. Otherwise no recording gets a class, since
-    training on its neighbours would pull it towards theirs.
+    training on its neighbours would pull it towards theirs. A recording beyond the radius of even
+    its nearest class takes the class that a full set would otherwise lack.
     """
     distances, count = torch.cdist(recordings, centres), len(centres)
     nearest, candidates = distances.argmin(1), plausible(distances, margin)
@@ -32,4 +33,5 @@ def match(centres: Tensor, recordings: Tensor, margin: float) -> Tensor:
         return all_or_none
     costs = distances.new_zeros(count, count).index_add_(0, clusters, distances.square())
     assigned = torch.from_numpy(linear_sum_assignment(costs.numpy())[1])[clusters]
-    return assigned.where(candidates.gather(1, assigned[:, None])[:, 0], clear)
+    is_far = (distances.amin(1) > radii[nearest]) & ~torch.isin(assigned, nearest)
+    return assigned.where(is_far | candidates.gather(1, assigned[:, None])[:, 0], clear)

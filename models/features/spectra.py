@@ -13,16 +13,14 @@ two windows. Every step has an ONNX form.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median_low
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, pad
 
-from ..data.recordings import Recording
+from ..data.recordings import Recording, bulk_of, usual
 from ..data.windows import Windows, batches, evenly, longest_window
 from ..errors import InputError
 from ..settings import MAX_WINDOW
@@ -65,12 +63,13 @@ class Spectra:
         """Sizes for these recordings' speeds, as far down to `least` as their lengths demand."""
         constants, recordings = Constants(), [*source, *target]
         tracked, turns = all(r.revolution for r in recordings), constants.segment_turns
-        revolutions = [r.revolution or 0 for r in source] + _usual_revolutions(target)
+        revolutions = [r.revolution or 0 for r in source] + usual(target, lambda r: r.revolution)
         if window is None:
             wanted = 2 * constants.steady_window
             if tracked:
                 wanted = max(round(1.5 * turns * max(revolutions)), constants.steady_window)
-            window = max(min(wanted, longest_window(recordings), MAX_WINDOW), least)
+            longest = longest_window(bulk_of(recordings, lambda r: r.samples))
+            window = max(min(wanted, longest, MAX_WINDOW), least)
         if not tracked:
             revolutions = [window / turns]
         # An envelope follows strikes only if its filter is shorter than the time between them.
@@ -165,14 +164,6 @@ class Spectra:
         spare = stretches.sum(1)[:, None, None] - self.turns
         angles = spare * torch.linspace(0, 1, segments)[:, None] + self.turns * steps
         return torch.unflatten(times_of(angles.flatten(1), stretches), 1, (segments, -1))
-
-
-def _usual_revolutions(recordings: Sequence[Recording]) -> list[float]:
-    """Each condition's median, so that one odd recording does not resize the others' windows."""
-    by_condition = defaultdict(list)
-    for recording in recordings:
-        by_condition[recording.entry.condition].append(recording.revolution or 0)
-    return [median_low(some) for some in by_condition.values()]
 
 
 def _line_ratios(power: Tensor) -> Tensor:

@@ -1,25 +1,29 @@
 """Each recording's waveform and envelope spectrum, as coordinates for the page's SVG."""
 
+import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool1d
 
+from ..data.manifest.geometry import Geometry
 from ..data.recordings import Recording
 from ..diagnosis.diagnoses import Diagnosis
 from ..diagnosis.model import Model
-from ..diagnosis.same_machine import SameMachine
 from ..diagnosis.screening import statistics
 from ..features.fault_lines import FAULTS, Evidence, FaultLines, fault_orders
 
 WIDTH = 960
 _WAVEFORM_HEIGHT, _SPECTRUM_HEIGHT = 90, 240
 _STRIP_CELLS = 120
+_POWER_RANGE_DB = 80
 _Mark = tuple[float, str]
+_Picture = TypeVar("_Picture")
 
 
 class Chart(NamedTuple):
@@ -46,20 +50,33 @@ class Sheet:
     strip: list[tuple[str, int]]
     """The windows' classes along the recording, as runs of equal class."""
     charts: list[Chart]
+    sample_rate: float | None
+    """As recorded."""
+    geometry: Geometry | None
 
     @classmethod
     def of(
         cls, model: Model, recording: Recording, evidence: Evidence | None, diagnosis: Diagnosis
     ) -> "Sheet":
         channel = int(statistics(recording)[:, 0].argmax())
-        charts = [_waveform(recording.as_recorded, channel)]
+        charts = [drawn(x, recording.as_recorded, channel) for x in (_waveform, _power_spectrum)]
         if evidence:
-            charts.append(_fault_lines(model, recording.as_recorded, evidence))
-        elif chart := _envelope(model, recording, diagnosis.prediction):
-            charts.append(chart)
+            charts.append(drawn(_fault_lines, model, recording.as_recorded, evidence))
+        else:
+            charts.append(drawn(_envelope, model, recording, diagnosis.prediction))
         windows = diagnosis.windows[:: math.ceil(len(diagnosis.windows) / _STRIP_CELLS)]
         strip = [(name, len(list(run))) for name, run in groupby(w.prediction for w in windows)]
-        return cls(diagnosis, channel, strip, charts)
+        rate, geometry = recording.as_recorded.sample_rate, recording.entry.geometry
+        return cls(diagnosis, channel, strip, list(filter(None, charts)), rate, geometry)
+
+
+def drawn(draw: Callable[..., _Picture], *arguments: object) -> _Picture | None:
+    """A picture that fails is left out, so that it never costs the model or the tables."""
+    try:
+        return draw(*arguments)
+    except Exception as error:
+        logging.getLogger(__name__).warning(f"The report lacks a chart, because of {error!r}")
+        return None
 
 
 def _waveform(recording: Recording, channel: int) -> Chart:
@@ -80,9 +97,22 @@ def _waveform(recording: Recording, channel: int) -> Chart:
     )
 
 
+def _power_spectrum(recording: Recording, channel: int) -> Chart:
+    from scipy.signal import welch  # Slow to import, and only a report needs it.
+
+    rate, size = recording.sample_rate, min(2 * WIDTH, recording.samples)
+    power = torch.from_numpy(welch(recording.signal[channel], nperseg=size)[1][1:])
+    below = (10 * (power / power.max()).log10()).nan_to_num().clamp_min(-_POWER_RANGE_DB)
+    depth = 5 - float(below.min())
+    title = f"Spectrum{_channel_name(recording, channel)}, in dB below its peak"
+    unit = "Hz" if rate else "cycles per sample"
+    chart = _spectrum(title, below + depth, depth, (rate or 1) / 2, unit, _SPECTRUM_HEIGHT // 2)
+    return chart._replace(y_ticks=_ticks(0, -depth, chart.height, 4))
+
+
 def _fault_lines(model: Model, recording: Recording, evidence: Evidence) -> Chart:
     constants, orders = model.checks.constants, fault_orders(recording)[0].tolist()
-    axis, heights, channel = FaultLines(constants).spectrum(recording, evidence)
+    axis, heights, channel, band, bands, line = FaultLines(constants).spectrum(recording, evidence)
     end = min((constants.harmonics + 0.2) * max(orders), float(axis[-1]))
     # A shaft that hardly turns has its first bin beyond the end.
     heights = _peaks(heights[: max(int((axis <= end).sum()), 1)], WIDTH)
@@ -94,27 +124,28 @@ def _fault_lines(model: Model, recording: Recording, evidence: Evidence) -> Char
         for harmonic in range(1, constants.harmonics + 1)
         if 0 < harmonic * order <= end
     )
-    title = f"Envelope spectrum{_channel_name(recording, channel)}, in dB above the noise floor"
+    low, high = ((recording.sample_rate or 0) / 2 * x / bands for x in (band, band + 1))
+    title = (
+        f"Envelope spectrum{_channel_name(recording, channel)} in the band from {low:,.0f} to "
+        f"{high:,.0f} Hz, {'not ' * bool(line)}whitened, in dB above the noise floor"
+    )
     return _spectrum(title, heights, top, end, "order")._replace(cursors=cursors)
 
 
 def _envelope(model: Model, recording: Recording, prediction: str) -> Chart | None:
-    assert isinstance(model.checks, SameMachine)
-    windows, prototypes = model.checks.covering_windows(recording), model.checks.prototypes
-    if windows is None:
+    if not (compared := model.checks.compared(recording, model.classes.index(prediction))):
         return None
-    own = 100 * prototypes.spectra.envelope_spectrum(windows)
-    usual = 100 * prototypes.envelopes[model.classes.index(prediction)]
+    own, usual, (axis, unit) = 100 * compared[0], 100 * compared[1], compared[2:]
     peaks = own.maximum(usual).amax(1)
     channel, top = int(peaks.argmax()), 1.1 * float(peaks.max())
-    axis, unit = prototypes.spectra.axis(model.sample_rate)
     title = f"Envelope spectrum{_channel_name(recording, channel)}, in percent of modulation"
     chart = _spectrum(title, own[channel], top, float(axis[-1]), unit)
     return chart._replace(usual=" ".join(_points(usual[channel], 0, top, chart.height)))
 
 
-def _spectrum(title: str, heights: Tensor, top: float, end: float, unit: str) -> Chart:
-    height = _SPECTRUM_HEIGHT
+def _spectrum(
+    title: str, heights: Tensor, top: float, end: float, unit: str, height: int = _SPECTRUM_HEIGHT
+) -> Chart:
     outline = " ".join([f"0,{height}", *_points(heights, 0, top, height), f"{WIDTH},{height}"])
     return Chart(title, height, outline, _ticks(0, end, WIDTH, 12), _ticks(top, 0, height, 5), unit)
 

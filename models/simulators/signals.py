@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
-from ..data.manifest import Geometry
+from ..data.manifest.geometry import Geometry
 
 Signal = NDArray[np.float64]
 

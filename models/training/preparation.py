@@ -4,17 +4,18 @@ There are two ways. On the same machine a recording is compared with the source'
 tell any classes apart. On another machine only the bearing's fault lines carry over.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from statistics import mode
 
 import torch
 from torch import Tensor
 
-from ..data.recordings import Recording, each
+from ..data.recordings import Recording, bulk_of, each, usual
 from ..data.task import Task
-from ..data.windows import TENTHS, Split, check_window, evenly, split, trained_tenths
-from ..diagnosis.other_machine import NO_LINES, OtherMachine, measure
+from ..data.windows import TENTHS, Split, check_window, evenly, least_tenths, split, trained_tenths
+from ..diagnosis.other_machine import NO_LINES, OtherMachine, is_same_bearing, measure
 from ..diagnosis.same_machine import Calibration, SameMachine
 from ..diagnosis.screening import DEFECTS, Screening
 from ..errors import InputError
@@ -31,36 +32,65 @@ from .loop import TrainingData
 from .scoring import Examples
 from .study import Parts, Study
 
+_ODD_SPEED = 8
+"""A speed so many times from its condition's is a parked shaft, or is in another unit."""
 _MOST_COMPARED = 64
 """Source recordings whose resonances are compared with the target's, which bounds the time."""
 
 
 def prepare(task: Task, settings: Settings, healthy: str | None) -> Study:
     """Takes the target for another machine if its bearing, or most of its resonances, differ."""
-    recordings = task.source + task.target
+    takes_spectra = NETWORKS[settings.network].takes_spectra
+    if takes_spectra:
+        task = task.without(_odd_speeds(task))
     if settings.machine == "other":
-        each(fault_orders, recordings)
         if study := _other_machine(task, healthy):
             return study
         raise InputError("--machine other needs a source in which some class shows fault lines")
-    may_differ = (
-        settings.machine is None
-        and NETWORKS[settings.network].takes_spectra
-        and all(map(has_geometry, recordings))
-    )
-    if may_differ and len({r.entry.geometry and r.entry.geometry[:2] for r in recordings}) > 1:
+    may_differ = settings.machine is None and takes_spectra and _mostly(task, has_geometry)
+    if may_differ and _bearings_differ(task.source + task.target):
         return _other_machine(task, healthy) or _same_machine(task, settings)[0]
     study, recognised = _same_machine(task, settings)
     return (may_differ and recognised < 1 / 2 and _other_machine(task, healthy)) or study
 
 
+def _mostly(task: Task, holds: Callable[[Recording], object]) -> bool:
+    sides = task.source, task.target
+    return all(2 * sum(bool(holds(r)) for r in side) > len(side) for side in sides)
+
+
+def _odd_speeds(task: Task) -> Iterator[tuple[Recording, str]]:
+    recordings = task.source + task.target if _mostly(task, lambda r: r.revolution) else []
+    for r, norm in zip(recordings, usual(recordings, lambda r: r.revolution), strict=True):
+        if not r.revolution or r.rpm is None:
+            yield r, "it has no rpm or no sample_rate, where most recordings have both"
+        elif not 1 / _ODD_SPEED < r.revolution / norm < _ODD_SPEED:
+            own = float(r.rpm.mean())
+            yield r, f"it turns at {own:.3g} rpm, and most at {own * r.revolution / norm:.0f}"
+
+
+def _bearings_differ(recordings: Sequence[Recording]) -> bool:
+    """Whether the usual bearing of any condition is not that of the first."""
+    known = [r for r in recordings if r.entry.geometry]
+    outer = usual(known, lambda r: r.entry.geometry and r.entry.geometry.bpfo)
+    inner = usual(known, lambda r: r.entry.geometry and r.entry.geometry.bpfi)
+    return not all(is_same_bearing(x, (outer[0], inner[0])) for x in zip(outer, inner, strict=True))
+
+
 def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
-    """The study, and the fraction of the target's sound recordings that ring like the source."""
+    """The study, and the share of usable target recordings whose resonances match the source's."""
     kind, least = NETWORKS[settings.network], min(settings.window or LEAST_WINDOW, LEAST_WINDOW)
     given = settings.window if kind.takes_spectra else None
     spectra = Spectra.suited_to(task.source, task.target, given, least)
     window, tenths = settings.window or spectra.window, tuple(trained_tenths(settings))
-    check_window(task.source + task.target, window, settings)
+    recordings, longest = task.source + task.target, max(window, spectra.window)
+    bulk = dict.fromkeys(bulk_of(recordings, lambda r: r.samples))
+    check_window(list(bulk), window, settings)
+    task = task.without(
+        (r, f"it is too short for windows of {longest:,} samples, with only {r.samples:,}")
+        for r in recordings
+        if r not in bulk and r.samples * least_tenths(settings) // 10 < longest
+    )
     source = split(task.source, window, settings, is_source=True)
     target = split(task.target, window, settings, is_source=False)
     prototypes = Prototypes.of(spectra, sample_windows(task.source, spectra, tenths), task.classes)
@@ -93,7 +123,8 @@ def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
     scored = target.test.subset(examples[target.test].labels >= 0)
     sizes = len(scored.owners.unique()), scored.count_disjoint()
     rate = task.source[0].sample_rate
-    return Study(data, checks, window, rate, parts(source), parts(target), *sizes), recognised
+    study = Study(task, data, checks, window, rate, parts(source), parts(target), *sizes, spectra)
+    return study, recognised
 
 
 def _matched(
@@ -102,7 +133,7 @@ def _matched(
     target: Sequence[Recording],
     tenths: tuple[int, ...],
 ) -> tuple[Tensor, float]:
-    """Each recording's pseudo-label, and the fraction of sound ones that ring like the source.
+    """Each recording's pseudo-label, and the share of usable ones with the source's resonances.
 
     A recording from a bad sensor or another machine gets −1, and so sways nothing.
     """
@@ -112,29 +143,38 @@ def _matched(
     tolerated[DEFECTS.index("wrong speed")] = True  # A part can be too short to show the shaft.
     means = group_means(features, windows.owners, len(target))
     screenings = (Screening.of(tenths_of(r.as_recorded, tenths), constants) for r in target)
-    sound = torch.tensor([not any(screening.reasons(tolerated)) for screening in screenings])
+    is_intact = torch.tensor([not any(screening.reasons(tolerated)) for screening in screenings])
     each_one = (windows.subset(windows.owners == i) for i in range(len(target)))
     envelopes = torch.stack([prototypes.spectra.envelope_spectrum(some) for some in each_one])
-    rings = checks.shares_resonances(means).any(1)
-    usable = sound & (rings | checks.shares_lines(envelopes.square()).any(1))
+    resonates = checks.shares_resonances(means).any(1)
+    usable = is_intact & (resonates | checks.shares_lines(envelopes.square()).any(1))
     guesses = torch.full((len(target),), -1)
     conditions = [recording.entry.condition for recording in target]
     for condition in dict.fromkeys(conditions):
         members = usable & torch.tensor([other == condition for other in conditions])
         if members.any():
             positions = prototypes.embed(means[members])
-            guesses[members] = match(prototypes.centres, positions, constants.margin)
+            guesses[members] = match(
+                prototypes.centres, prototypes.radii, positions, constants.margin
+            )
     # Single recordings and not classes, since a class may pool several loads or fault sizes.
     some = (source[i] for i in evenly(len(source), _MOST_COMPARED).tolist())
     spectra = prototypes.spectra
     known = torch.stack([spectra.of(sample_windows([r], spectra, tenths)).mean(0) for r in some])
     closely = prototypes.resonance_match(means, known).amax(1) > 1 - constants.resonance_drop
-    return guesses, float(closely[sound].float().mean()) if sound.any() else 1.0
+    return guesses, float(closely[is_intact].float().mean()) if is_intact.any() else 1.0
 
 
 def _other_machine(task: Task, healthy: str | None) -> Study | None:
     """None if no class of the source shows fault lines."""
     lines = FaultLines(Constants())
+    if not _mostly(task, has_geometry):
+        each(fault_orders, task.source + task.target)  # which says what each one lacks
+    task = task.without(
+        (r, "it has no bpfo and bpfi, or is too short to split")
+        for r in task.source + task.target
+        if not has_geometry(tenths_of(r.as_recorded, TENTHS[1:3]))
+    )
     source, source_means, _ = _evidence(lines, task.source, task.labels)
     labels = torch.tensor([task.classes.index(str(r.entry.label)) for r in task.source])
     held_out = (source_means[1] + source_means[2]) / 2
@@ -152,10 +192,11 @@ def _other_machine(task: Task, healthy: str | None) -> Study | None:
     target, means, owners = _evidence(lines, task.target, task.labels)
     seen = (tenths_of(r.as_recorded, TENTHS[:2]) for r in task.target)
     levels = [measure(*pair, lines.constants) for pair in zip(seen, means[0], strict=True)]
-    checks, sound = checks.with_levels(levels), torch.tensor([bool(level) for level in levels])
+    checks = checks.with_levels(levels)
+    is_intact = torch.tensor([bool(level) for level in levels])
     # Only lines are proof enough for a pseudo-label, and only if a single class has them.
     candidates = checks.classes_showing(means[0])
-    proven = sound & (candidates.sum(1) == 1) & (means[0].amax(1) > checks.clear)
+    proven = is_intact & (candidates.sum(1) == 1) & (means[0].amax(1) > checks.clear)
     data = TrainingData(
         faults[kept],
         labels[kept],
@@ -168,10 +209,11 @@ def _other_machine(task: Task, healthy: str | None) -> Study | None:
     tests = [tenths_of(r.as_recorded, TENTHS[2:]) for r in task.target if r.entry.label]
     sizes = len(tests), sum(r.samples // lines.windows(r)[1] for r in tests)
     # An export has one rate and one length of window. These fit the target's own recordings.
-    rate = task.target[0].as_recorded.sample_rate
-    alike = (r.as_recorded for r in task.target if r.as_recorded.sample_rate == rate)
-    window = min(lines.windows(recording)[1] for recording in alike)
-    return Study(data, checks, window, rate, source, target, *sizes)
+    rate = mode(recording.as_recorded.sample_rate for recording in task.target)
+    alike = [r.as_recorded for r in task.target if r.as_recorded.sample_rate == rate]
+    window = min(lines.windows(r)[1] for r in bulk_of(alike, lambda r: r.samples))
+    healthy = None if checks.healthy is None else task.classes[checks.healthy]
+    return Study(task, data, checks, window, rate, source, target, *sizes, healthy=healthy)
 
 
 def _evidence(

@@ -14,8 +14,6 @@ from ..data.task import Task
 from ..diagnosis.diagnoses import Diagnosis, diagnose, diagnosis_files, evidence_of, reliability
 from ..diagnosis.healthy import Baseline, healthy_label
 from ..diagnosis.model import FILE_NAME, Model
-from ..diagnosis.other_machine import OtherMachine
-from ..diagnosis.same_machine import SameMachine
 from ..errors import listing
 from ..features.fault_lines import Evidence
 from ..features.spectra import Spectra
@@ -58,21 +56,23 @@ def execute(task: Task, settings: Settings, *, baseline: bool, progress: bool) -
         plain = fit(data, replace(settings, method="source-only"), observe, progress=progress)
     fitted = fit(data, settings, observe, progress=progress, source_only=plain)
 
-    spectra = checks.prototypes.spectra if isinstance(checks, SameMachine) else None
-    if isinstance(checks, OtherMachine) and checks.healthy is not None:
-        healthy = task.classes[checks.healthy]
+    spectra, trained = study.spectra, study.task
+    healthy = study.healthy or healthy
     model = Model(
         fitted.network,
         checks,
         task.classes,
-        (task.source if spectra else task.target)[0].channels,
+        (trained.source if spectra else trained.target)[0].channels,
         study.window,
         study.sample_rate,
         healthy,
-        Baseline.of(task.source, healthy),
+        Baseline.of(trained.source, healthy),
     )
-    evidence = [evidence_of(model, recording) for recording in task.target]
-    diagnoses = [diagnose(model, *pair) for pair in zip(task.target, evidence, strict=True)]
+    odd = trained.left_out
+    evidence = [None if r in odd else evidence_of(model, r) for r in task.target]
+    diagnoses = [
+        diagnose(model, r, e, odd.get(r)) for r, e in zip(task.target, evidence, strict=True)
+    ]
     sources, targets = task.selection.conditions()
     metrics = {
         "format_version": METRICS_VERSION,
@@ -101,10 +101,13 @@ def execute(task: Task, settings: Settings, *, baseline: bool, progress: bool) -
         "seconds": round(time.perf_counter() - started, 1),
     }
     warnings = list(
-        _same_machine_warnings(task, settings, spectra, metrics["source_test_accuracy"])
+        _same_machine_warnings(trained, settings, spectra, metrics["source_test_accuracy"])
         if spectra
         else _other_machine_warnings(settings)
     )
+    if odd:
+        names = listing((f"{r.name}, since {why}" for r, why in odd.items()), 5, "; ")
+        warnings.append(f"Training left out {names}.")
     if task.unseen_labels:
         warnings.append(
             f"The source has no {listing(task.unseen_labels)}, so those recordings of the target "
@@ -148,7 +151,7 @@ def _same_machine_warnings(
         lacking = listing((r.name for r in recordings if not r.revolution), 3)
         yield f"The shaft's speed is not used, for want of an rpm or a sample_rate in {lacking}."
     without = [r.name for r in recordings if not r.entry.geometry]
-    if 0 < len(without) < len(recordings):
+    if len(recordings) <= 2 * len(without) < 2 * len(recordings):
         yield f"The bearings' geometry is not used, for want of it in {listing(without, 3)}."
     if spectra.turns < spectra.constants.segment_turns / 2:
         shortest = min(recordings, key=lambda recording: recording.samples)

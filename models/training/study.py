@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..diagnosis.other_machine import OtherMachine
-from ..diagnosis.same_machine import SameMachine
+from ..data.task import Task
+from ..diagnosis.trust import Checks
+from ..features.spectra import Spectra
 from ..networks import Network
 from .loop import Fitted, Point, TrainingData
 from .scoring import Examples, accuracy_of
@@ -20,8 +21,10 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
+    task: Task
+    """Without the recordings that were left out."""
     data: TrainingData
-    checks: SameMachine | OtherMachine
+    checks: Checks
     window: int
     sample_rate: float | None
     source: Parts
@@ -30,6 +33,9 @@ class Study:
     """The target's recordings that have a label."""
     disjoint_windows: int
     """The most of their test windows that share no sample."""
+    spectra: Spectra | None = None
+    healthy: str | None = None
+    """The healthy class, if fault lines have told it."""
 
     def observe(self, network: Network) -> Point:
         """A point of the report's curves, on which training does not act."""

@@ -26,7 +26,7 @@ def test_a_nominal_speed_that_is_off(wheelset, rewritten):
 
 
 def test_without_rpm(wheelset, rewritten):
-    manifest = rewritten(wheelset, lambda e: {"rpm": None} if e.name == "inner_11.mat" else {})
+    manifest = rewritten(wheelset, lambda e: {"rpm": None} if e.condition == "11" else {})
     metrics = run(manifest, "1", "11").metrics
     assert metrics["target_test_accuracy"] >= 0.97
     assert "inner_11.mat" in metrics["warnings"][0]

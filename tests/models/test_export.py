@@ -11,6 +11,7 @@ from dstl_models import ExportError
 from dstl_models.commands.export import _check
 from dstl_models.data.recordings import load
 from dstl_models.data.windows import Windows
+from dstl_models.networks import infer
 
 from .helpers import TINY, diagnosis_of, recording_of, run
 
@@ -22,6 +23,11 @@ session = onnxruntime.InferenceSession("model.onnx")
 numpy.savez("found.npz", *session.run(None, dict(numpy.load("feed.npz"))))
 print(session.get_modelmeta().custom_metadata_map["dstl"])
 """
+
+
+def probabilities(model, windows):
+    inputs = model.network.inputs(windows, model.checks.prototypes.spectra)
+    return infer(model.network, inputs)[1].numpy()
 
 
 def exported(model, folder, feed):
@@ -54,7 +60,7 @@ def test_onnxruntime_agrees_from_raw_samples(wheelset, tmp_path, method):
         speeds = windows.speeds().numpy() * 60 * model.sample_rate
         feed["rpm"] = [*speeds, speeds[0], speeds[0], 0 * speeds[0]]
     found, (*_, flat, loud, standing) = exported(model, tmp_path, feed)
-    assert_close(found[:-3], model.probabilities(windows).numpy())
+    assert_close(found[:-3], probabilities(model, windows))
     assert "flat" in flat and "level" in loud and (found[-3] == 0.25).all()
     assert not is_tracked or ("too slow" in standing and (found[-1] == 0.25).all())
 
@@ -71,7 +77,7 @@ def test_a_constant_channel_is_doubted_and_gives_no_nan(wheelset, rewritten, tmp
     stuck = replace(outer, signal=np.stack([good[0], 0 * good[0] + 3]))
     found, doubts = exported(model, tmp_path, {"samples": [good, stuck.signal]})
     assert not doubts[0] and "flat" in doubts[1]
-    assert_close(found[1], model.probabilities(Windows.cut([stuck], model.window, 1))[0].numpy())
+    assert_close(found[1], probabilities(model, Windows.cut([stuck], model.window, 1))[0])
 
 
 def test_another_machines_model_takes_the_geometry(carried_over, tmp_path):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from dstl_models.data.manifest import Entry, Geometry
+from dstl_models.data.manifest import Entry
+from dstl_models.data.manifest.geometry import Geometry
 from dstl_models.data.recordings import Recording
 from dstl_models.features.constants import Constants
 from dstl_models.features.fault_lines import FAULTS, FaultLines

@@ -65,8 +65,7 @@ def test_a_window_that_is_too_long_gets_one_message_and_a_value(short, rewritten
     np.save(tmp_path / "cut.npy", recording_of(short, "outer", "11").signal[0, :7003])
     change = {"paths": (tmp_path / "cut.npy",), "channels": ()}
     manifest = rewritten(short, lambda e: change if e.name == "outer_11.mat" else {})
-    with pytest.raises(
-        InputError, match=r"^[^\n]*cut.npy is too short[^\n]*--window 1400 or less$"
-    ):
+    with pytest.raises(InputError, match=r"^[^\n]*is too short[^\n]*--window 2560 or less$"):
         run(manifest, "1", "11", **TINY | {"window": 4096})
-    assert run(manifest, "1", "11", **TINY | {"window": 1400}).model.window == 1400
+    metrics = run(manifest, "1", "11", **TINY | {"window": 2560}).metrics
+    assert metrics["window"] == 2560 and "cut.npy, since it is too short" in metrics["warnings"][-1]

@@ -2,7 +2,13 @@ import dstl_models
 import openpyxl
 import pytest
 from dstl_models import InputError
-from dstl_models.data.manifest import Entry, read_manifest, read_manifests, write_manifest
+from dstl_models.data.manifest import (
+    Entry,
+    described,
+    read_manifest,
+    read_manifests,
+    write_manifest,
+)
 
 CLEAN = "path,label,condition,sample_rate,channels,rpm\na.csv|b.csv,worn,07,12000.5,x|y,speed\n"
 
@@ -145,3 +151,27 @@ def test_several_manifests(tmp_path, monkeypatch):
         tmp_path / "line/a.csv",
         tmp_path / "line/line.csv",
     ]
+
+
+DIMENSIONS = "path,Elements,Element diameter,Pitch diameter,Contact angle\na.npy,{}\n"
+
+
+@pytest.mark.parametrize(
+    ("cells", "orders"),
+    [
+        ("9,0.3126,1.537,", (3.5848, 5.4152, 4.7135 / 2)),  # as CWRU lists its 6205
+        ("16,0.331,2.815,15.17", (7.092, 8.908, 4.197)),  # IMS's ZA-2115
+    ],
+)
+def test_a_bearing_by_its_dimensions(tmp_path, cells, orders):
+    (tmp_path / "m.csv").write_text(DIMENSIONS.format(cells))
+    assert read_manifest(tmp_path / "m.csv")[0].geometry == pytest.approx(orders, rel=2e-4)
+    bearing = [float(cell or 0) for cell in cells.split(",")]
+    assert described(bearing=bearing)["geometry"] == pytest.approx(orders, rel=2e-4)
+
+
+@pytest.mark.parametrize("cells", ["9,39,8,0", "9.5,8,39,0", "9,8,,0", "90,8,39,0", "9,8,39,x"])
+def test_dimensions_of_no_bearing(tmp_path, cells):
+    (tmp_path / "m.csv").write_text(DIMENSIONS.format(cells))
+    with pytest.raises(InputError, match=r"line 2: bearing with elements .* cannot exist"):
+        read_manifest(tmp_path / "m.csv")

@@ -89,9 +89,16 @@ def test_a_speed_that_is_half_again_too_high(manifest):
         assert diagnosis.verdict in ("uncertain", diagnosis.label)
 
 
-@pytest.mark.parametrize("name", ["ims", "xjtu"])
-def test_bearings_that_ran_to_failure(manifest, name):
+@pytest.mark.parametrize("error", [0.95, 1, 1.05])
+@pytest.mark.parametrize(("name", "rpm"), [("ims", 2000), ("xjtu", 2100)])
+def test_bearings_that_ran_to_failure(manifest, name, rpm, error):
     """On `ims` a belt's lines suggest another speed. The periods are model-labelled from RMS."""
-    diagnoses = dstl_models.inspect(manifest(f"{name}/manifest.csv", keep=lambda e: e.label))
+    rows = manifest(f"{name}/manifest.csv", keep=lambda e: e.label, rpm=error * rpm)
+    diagnoses = dstl_models.inspect(rows)
     assert mean(d.verdict == "outer" for d in diagnoses if d.label == "outer") >= 0.9
     assert all(d.verdict in (d.label, "uncertain") for d in diagnoses)
+
+
+def test_field_bearings_are_doubted_for_the_lines_that_whitening_hides(shared):
+    intermediate, _, planet = dstl_models.inspect(shared / "data" / "mfpt-field" / "manifest.csv")
+    assert "at order 3.7" in intermediate.uncertain and "at order 4.7" in planet.uncertain

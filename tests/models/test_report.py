@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import rgb_to_hsv, to_rgb
 
+import dstl_ops
+
 
 def text_of(html):
     return " ".join(re.sub("<[^>]*>", " ", html).split())
@@ -19,7 +21,7 @@ def test_a_runs_report_is_whole_and_begins_with_the_diagnosis(trained):
     page = (trained[0] / "report.html").read_text()
     parts = ["reliability", "by chance", "outer_11.mat", "Envelope spectrum", "Confusion", "t-SNE"]
     assert sorted(parts, key=page.index) == parts
-    assert page.count("<polygon") == 8
+    assert page.count("<polygon") == 12
     assert not re.search(r'(src|href)="[^#]|<script', page)
 
 
@@ -42,10 +44,25 @@ def test_predict_lists_the_worst_first_and_never_vouches_for_a_doubt(trained, wh
 def test_the_cursor_stands_on_the_faults_line(carried_over):
     page = (carried_over[0] / "report.html").read_text()
     sheet = next(part for part in page.split("<details")[1:] if "outer_8.mat" in part)
-    points = re.findall(r'<polygon class="trace" points="([^"]*)"', sheet)[1]
+    points = re.findall(r'<polygon class="trace" points="([^"]*)"', sheet)[2]
     x, y = np.array([point.split(",") for point in points.split()], float).T
     cursors = re.findall(r'<g class="outer"><path class="cursor" d="M([\d.]+)', sheet)
     assert min(abs(x[y.argmin()] - float(cursor)) for cursor in cursors) < 3
+
+
+def test_a_sheet_states_what_an_analyst_signs_for(carried_over):
+    page = text_of((carried_over[0] / "report.html").read_text())
+    assert f"by dstl_ops {dstl_ops.__version__}" in page
+    for fact in "Sampled at 51,200 Hz", "bpfo 3.585, bpfi 5.415, bsf 2.357", "in the band from":
+        assert page.count(fact) == 4
+
+
+def test_a_chart_that_fails_costs_nothing_else(short, tmp_path, monkeypatch, caplog):
+    for name in "charts._points", "figures._svg", "figures.infer":
+        monkeypatch.setattr(f"dstl_models.report.{name}", None)
+    dstl_models.train(short, source="1", target="11", out=tmp_path, steps=2, baseline=False)
+    assert len(list(tmp_path.iterdir())) == 5 and "lacks a chart" in caplog.text
+    assert "outer_11.mat" in (tmp_path / "report.html").read_text()
 
 
 @given(st.integers(2, 40), st.data())

@@ -66,7 +66,6 @@ def test_several_sources_and_mixed_rates(short, rewritten):
     ("signal", "cause"),
     [
         (None, "no such file"),
-        (np.arange(3000.0) % 7, "too short"),
         (np.r_[np.arange(20_000.0) % 7, np.nan], "NaN"),
         (np.arange(40_000.0).reshape(2, -1) % 7, "2 channels"),
     ],

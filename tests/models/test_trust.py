@@ -8,7 +8,8 @@ import pytest
 from dstl_models.data.manifest import read_manifest, write_manifest
 from dstl_models.data.recordings import conform
 from dstl_models.data.sample_rates import common_rate
-from dstl_models.diagnosis.screening import statistics
+from dstl_models.diagnosis.screening import Screening, statistics
+from dstl_models.features.constants import Constants
 from scipy.signal import resample_poly
 from scipy.stats import kurtosis
 
@@ -36,6 +37,19 @@ def test_a_short_fault_in_a_long_recording_is_seen(model, normal, wheelset):
         0, : 2 * length
     ]
     assert "nearest to outer" in diagnosis_of(model, normal, signal=signal).uncertain
+
+
+@pytest.mark.parametrize(
+    ("orders", "is_doubted"),
+    [([4 / 3], False), ([2, 4, 5, 6], False), ([4 / 3, 8 / 3], True), ([2, 4, 6], True)],
+    ids=["a lone line", "a weak first order", "another speed", "twice the speed"],
+)
+def test_which_lines_speak_against_the_given_speed(normal, orders, is_doubted):
+    turns = np.arange(normal.samples) / normal.revolution
+    tones = sum(np.sin(2 * np.pi * order * turns) for order in orders)
+    signal = (tones + np.random.default_rng(1).standard_normal(normal.samples)).astype("f")
+    screening = Screening.of(replace(normal, signal=signal[None]), Constants())
+    assert bool(screening.suggested_rpm) == is_doubted
 
 
 def test_good_recordings_are_sure(trained):

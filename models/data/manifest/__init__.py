@@ -1,5 +1,6 @@
 """The manifest: a table with one row per recording."""
 
+import logging
 import math
 import os
 import re
@@ -9,26 +10,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import InputError, listing
-from ..files import PathLike, csv_bytes, write_file
-from .tables import WORKBOOKS, StoredNumber, has_column, read_table
-
-
-class Geometry(NamedTuple):
-    """A bearing's fault frequencies in orders, that is, per revolution of the shaft."""
-
-    bpfo: float
-    """Ball pass frequency of the outer race."""
-    bpfi: float
-    """Ball pass frequency of the inner race."""
-    bsf: float | None = None
-    """Ball spin frequency. A fault on a rolling element strikes twice in each of its turns."""
-
+from ...errors import InputError, listing
+from ...files import PathLike, csv_bytes, write_file
+from ..tables import WORKBOOKS, StoredNumber, has_column, read_table
+from .geometry import DIMENSIONS, Geometry, geometry_of, number
+from .times import Time, times_of
 
 COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm", *Geometry._fields)
-MAX_ORDER = 100
 # Other names of the columns, which can mean nothing else.
 _SYNONYMS = {
     **dict.fromkeys(["fs", "sr", "samplerate", "sampling_rate", "samplingrate"], "sample_rate"),
@@ -63,6 +53,7 @@ class Entry:
     geometry: Geometry | None = None
     pulses_per_turn: int = 1
     """Of a speed channel that holds a tachometer's pulses, or their times."""
+    time: Time | None = None
 
 
 def is_manifest(path: Path) -> bool:
@@ -80,7 +71,15 @@ def read_manifest(path: Path) -> list[Entry]:
     entries = [_entry(path.parent, *row, marks) for row in rows]
     if not entries:
         raise InputError(f"{path} lists no recordings")
-    return entries
+    try:
+        times = times_of([row.get("time", "") for _, row in rows])
+    except (ValueError, OverflowError) as error:  # The column may be the user's own.
+        logging.getLogger(__name__).warning(
+            f"{path}: the column 'time' is not used, since {error}. Give seconds, or dates such as "
+            "2004-02-12 10:32"
+        )
+        return entries
+    return [replace(entry, time=time) for entry, time in zip(entries, times, strict=True)]
 
 
 def read_manifests(paths: PathLike | Sequence[PathLike]) -> list[Entry]:
@@ -131,8 +130,9 @@ def _entry(folder: Path, place: str, row: dict[str, str], decimal_marks: set[str
     if len(decimal_marks) == 1 and decimal_marks & set(rpm):
         rpm = StoredNumber(rpm)
     pulses = row.get("pulses_per_turn") or "1"
-    if not (_float(pulses) >= 1 and _float(pulses).is_integer()):
+    if not (number(pulses) >= 1 and number(pulses).is_integer()):
         raise InputError(f"{place}: pulses_per_turn must be a whole number, but is {pulses!r}")
+    orders, dimensions = ([row.get(x, "") for x in xs] for xs in (Geometry._fields, DIMENSIONS))
     return Entry(
         paths=tuple((folder / path.replace("\\", "/")).absolute() for path in paths),
         label=_text(row.get("label", "")) or None,
@@ -140,9 +140,9 @@ def _entry(folder: Path, place: str, row: dict[str, str], decimal_marks: set[str
         sample_rate=positive_number(rate, f"{place}: sample_rate") if rate else None,
         channels=names(row.get("channels", "")),
         rpm=speed(rpm, f"{place}: rpm"),
-        pulses_per_turn=int(_float(pulses)),
+        pulses_per_turn=int(number(pulses)),
         name=row["path"],
-        geometry=_geometry([row.get(name, "") for name in Geometry._fields], f"{place}: "),
+        geometry=geometry_of(orders, dimensions, f"{place}: "),
     )
 
 
@@ -153,16 +153,19 @@ def described(
     bpfo: float | None = None,
     bpfi: float | None = None,
     bsf: float | None = None,
+    bearing: Sequence[float] = (),
 ) -> dict[str, Any]:
     """The fields of an entry that are given by options, in place of a manifest's columns."""
     if sample_rate is not None:
         sample_rate = positive_number(f"{sample_rate:f}", "--sample-rate")
     orders = ["" if order is None else str(order) for order in (bpfo, bpfi, bsf)]
+    if bearing and (len(bearing) != len(DIMENSIONS) or any(orders)):
+        raise InputError(f"--bearing takes {listing(DIMENSIONS)}, in place of the orders")
     given = {
         "sample_rate": sample_rate,
         "channels": names(channels if isinstance(channels, str) else "|".join(channels)),
         "rpm": None if rpm is None else speed(rpm if isinstance(rpm, str) else f"{rpm:f}", "--rpm"),
-        "geometry": _geometry(orders, "--"),
+        "geometry": geometry_of(orders, [str(x) for x in bearing], "--"),
     }
     return {field: value for field, value in given.items() if value}
 
@@ -191,32 +194,6 @@ def _entries_in(name: str, given: dict[str, Any]) -> list[Entry]:
     return [replace(entry, **given) for entry in entries]
 
 
-def _geometry(cells: Sequence[str], prefix: str) -> Geometry | None:
-    if not any(cells):
-        return None
-    orders = {}
-    for name, cell in zip(Geometry._fields, cells, strict=True):
-        if not cell and name != "bsf":
-            raise InputError(f"{prefix}{name} is missing: a geometry needs both bpfo and bpfi")
-        if cell:
-            orders[name] = _float(cell)
-            if not 0 < orders[name] <= MAX_ORDER:
-                raise InputError(
-                    f"{prefix}{name} must be an order above 0 and at most {MAX_ORDER}, but is "
-                    f"{cell!r}. Divide a frequency in Hz by the shaft's revolutions per second"
-                )
-    if orders["bpfo"] > orders["bpfi"]:
-        raise InputError(f"{prefix}bpfo is above bpfi, as in no bearing. Are the two swapped?")
-    return Geometry(**orders)
-
-
-def _float(cell: str) -> float:
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return math.nan
-
-
 def _text(cell: str) -> str:
     # Composed, since macOS and Windows write the same accented letter differently.
     return unicodedata.normalize("NFC", str(cell))
@@ -232,10 +209,9 @@ def positive_number(cell: str, what: str) -> float:
             f"{what} {cell!r} may hold a thousands separator or a decimal mark. "
             f"Write {re.sub('[.,]', '', cell)}, or {cell.replace(',', '.')}0"
         )
-    number = _float(cell)
-    if not 0 < number < math.inf:
+    if not 0 < number(cell) < math.inf:
         raise InputError(f"{what} must be a positive number without a unit, but is {cell!r}")
-    return number
+    return number(cell)
 
 
 def speed(cell: str, what: str) -> float | str | None:
