@@ -2,9 +2,9 @@
 
 python bench/diagnosis.py DATA OUT [EXPERIMENT ...]
 
-DATA holds the folders cwru, hit-mfs, uestc, gearbox, mfpt and adi, each with a manifest.csv, and
-rigs.csv, which lists the bearing recordings of all rigs with their geometry. Every experiment is a
-`dstl sweep` into OUT, and so resumes where it was stopped.
+DATA holds the folders cwru, hit-mfs, uestc, gearbox, mfpt, adi, ims and xjtu, each with a
+manifest.csv, and rigs.csv, which lists the bearing recordings of all rigs with their geometry. Most
+experiments are a `dstl sweep` into OUT, and so resume where they were stopped.
 """
 
 import json
@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from csv import DictReader
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -50,7 +50,7 @@ class Study:
     out: Path
 
     def manifest(self, name: str) -> Path:
-        if name in PUBLIC:
+        if name in (*PUBLIC, "ims", "xjtu"):
             return self.data / name / "manifest.csv"
         if name == "rigs":
             return self.data / "rigs.csv"
@@ -166,6 +166,18 @@ def rigs(study: Study) -> None:
     for result in study.sweep("rigs", "axlebox", pairs=[(",".join(RIGS), "train")]).results:
         verdicts = (f"{r['path']} {r['verdict']}" for r in study.rows("axlebox", [result]))
         print(result.method, result.seed, *verdicts, sep=" | ")
+
+
+def run_to_failure(study: Study) -> None:
+    """`dstl inspect` on the two sets, with the given speed up to 5% off."""
+    print("| set, speed | faulty right and sure | of | healthy uncertain | of | wrong and sure |")
+    for name, error in product(["ims", "xjtu"], [0.95, 1, 1.05]):
+        entries = (replace(e, rpm=error * e.rpm) for e in study.entries(name) if e.label)
+        found = dstl_models.inspect(study.manifest(study.derive(f"{name}-{error}", entries)))
+        faulty, healthy = ([d.verdict for d in found if d.label == x] for x in ("outer", "normal"))
+        wrong = sum(d.verdict not in (d.label, "uncertain") for d in found)
+        counts = faulty.count("outer"), len(faulty), healthy.count("uncertain"), len(healthy), wrong
+        _print(f"{name}, {error}", counts)
 
 
 def papers_across_rigs(study: Study) -> None:
@@ -337,6 +349,7 @@ EXPERIMENTS: list[Callable[[Study], None]] = [
     networks,
     default,
     rigs,
+    run_to_failure,
     papers_across_rigs,
     subsets,
     windows,

@@ -34,6 +34,7 @@ def scan(
     bpfo: float | None = None,
     bpfi: float | None = None,
     bsf: float | None = None,
+    bearing: Sequence[float] = (),
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -46,7 +47,7 @@ def scan(
         layout: `cwru` or `phm2024`. With neither this nor a pattern, both are tried.
         labels: PHM-2024's table of test labels, with `Sample Number` and `FaultCode`.
         rename: new labels for old ones, as a mapping or as texts `OLD=NEW`. OLD may hold `*`.
-        condition, sample_rate, channels, rpm, bpfo, bpfi, bsf: for every row.
+        condition, sample_rate, channels, rpm, bpfo, bpfi, bsf, bearing: for every row.
         out: the manifest, by default `manifest.csv` in the folder.
     """
     root, path = Path(folder), Path(out or Path(folder, "manifest.csv"))
@@ -55,7 +56,7 @@ def scan(
     if layout not in (None, "cwru", "phm2024") or (layout and pattern):
         raise InputError("give --pattern, or --layout cwru, or --layout phm2024")
     claim([path], overwrite)
-    given = described(sample_rate, channels, rpm, bpfo, bpfi, bsf)
+    given = described(sample_rate, channels, rpm, bpfo, bpfi, bsf, bearing)
     given |= {"condition": str(condition)} if condition not in (None, "") else {}
     files = sorted((f for f in root.rglob("*") if _may_be_recording(f, root)), key=natural_order)
     files = [file for file in files if file.resolve() != path.resolve()]
