@@ -14,6 +14,7 @@ import torch
 from calls import LOSSES, OPS, Apply, make, make_smooth, total
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -167,6 +168,26 @@ def test_second_derivatives_through_function_transforms(device, op):
     plain = penalised(lambda x: torch.autograd.grad(loss(x), x, create_graph=True)[0])
     expected = torch.autograd.grad(plain(first), first)[0]
     assert_close(torch.func.grad(penalised(torch.func.grad(loss)))(first), expected)
+
+
+@on(FAST)
+def test_a_traced_gradient_keeps_its_derivative(device):
+    source, target = make_smooth("mk_mmd", device).leaves()
+    gradient = torch.func.grad(partial(dstl_ops.mk_mmd, target=target.detach(), fix_sigma=3.0))
+    assert torch.autograd.gradcheck(make_fx(gradient)(source), source, fast_mode=True)
+
+
+@on(FAST)
+def test_vmap_over_what_is_no_feature(device):
+    source, target, labels, probs = make("lmmd", device).inputs
+
+    def loss(labels, weights, bandwidth):
+        weighted = dstl_ops.mk_mmd(source, target, source_weights=weights, fix_sigma=bandwidth)
+        return dstl_ops.lmmd(source, target, labels, probs) + weighted
+
+    labels = torch.stack([labels, labels.flip(0)])
+    arguments = labels, labels + 1.0, source.new_tensor([2.0, 5.0])
+    assert_close(torch.vmap(loss)(*arguments), torch.stack(list(map(loss, *arguments))))
 
 
 @on(FAST)

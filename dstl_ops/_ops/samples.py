@@ -51,7 +51,8 @@ def widened_for_outliers(features: Features) -> Features:
         return features
     drawn = torch.cat([x[:: max(1, 2 * len(x) // SAMPLED_ROWS)] for x in features]).float()
     steps = drawn.diff(dim=0).abs_().amax(1)
-    typical = steps[steps > 0].median()  # NaN if the sampled rows are all equal
+    # An outlier spoils two steps, hence the quartile. It is NaN if the sampled rows are all equal.
+    typical = steps.where(steps > 0, torch.nan).nanquantile(0.25, interpolation="lower")
     ends = torch.stack([end(x, 0) for x in features for end in (torch.amin, torch.amax)])
     farthest = (ends - drawn[0]).abs_().max()
     if farthest <= MAX_FLOAT32_OUTLIER * typical:

@@ -50,8 +50,12 @@ def under_forward_ad() -> bool:
 
 
 def only_under_vmap_or_grad() -> bool:
-    """Whether torch.func is at work, with none but these two transforms and those built on them."""
-    if torch.compiler.is_compiling() or under_forward_ad():
+    """Whether torch.func is at work, with none but these two transforms and those built on them.
+
+    A tracer would keep a gradient that has no derivative, and so counts as another transform.
+    """
+    is_traced = torch.compiler.is_compiling() or under_dispatch_mode() or under_jit_trace()
+    if is_traced or under_forward_ad():
         return False
     kinds = {transform.key().name for transform in _transforms() or ()}
     return bool(kinds) and kinds <= {"Vmap", "Grad"}

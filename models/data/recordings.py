@@ -1,6 +1,6 @@
 """Recordings in memory: read, checked, and brought to one sample rate and one channel order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -112,10 +112,20 @@ def usual(recordings: Sequence[Recording], measure: _Measure) -> list[float]:
     return [medians.get(recording.entry.condition, 0.0) for recording in recordings]
 
 
-def bulk_of(recordings: Sequence[Recording], measure: _Measure) -> list[Recording]:
-    """Those that fall little short of their condition. The odd one must not size the model."""
-    pairs = zip(recordings, usual(recordings, measure), strict=True)
-    return [recording for recording, norm in pairs if (measure(recording) or 0) >= 3 / 4 * norm]
+def bulk_of(side: Sequence[Recording], measure: _Measure) -> list[Recording]:
+    """Those that fall little short of their condition or, if alone in it, of their side."""
+    counts, norms = Counter(r.entry.condition for r in side), usual(side, measure)
+    overall = median_high(norms or [0])
+    return [
+        r
+        for r, norm in zip(side, norms, strict=True)
+        if (measure(r) or 0) >= 3 / 4 * (norm if counts[r.entry.condition] > 1 else overall)
+    ]
+
+
+def long_enough(*sides: Sequence[Recording]) -> list[Recording]:
+    """Those whose length may decide the window."""
+    return [recording for side in sides for recording in bulk_of(side, lambda r: r.samples)]
 
 
 def load_for_model(entry: Entry, rate: float | None, names: Sequence[str]) -> Recording:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, pad
 
-from ..data.recordings import Recording, bulk_of, usual
+from ..data.recordings import Recording, long_enough, usual
 from ..data.windows import Windows, batches, evenly, longest_window
 from ..errors import InputError
 from ..settings import MAX_WINDOW
@@ -68,7 +68,7 @@ class Spectra:
             wanted = 2 * constants.steady_window
             if tracked:
                 wanted = max(round(1.5 * turns * max(revolutions)), constants.steady_window)
-            longest = longest_window(bulk_of(recordings, lambda r: r.samples))
+            longest = longest_window(long_enough(source, target))
             window = max(min(wanted, longest, MAX_WINDOW), least)
         if not tracked:
             revolutions = [window / turns]

@@ -12,7 +12,7 @@ from statistics import mode
 import torch
 from torch import Tensor
 
-from ..data.recordings import Recording, bulk_of, each, usual
+from ..data.recordings import Recording, each, long_enough, usual
 from ..data.task import Task
 from ..data.windows import TENTHS, Split, check_window, evenly, least_tenths, split, trained_tenths
 from ..diagnosis.other_machine import NO_LINES, OtherMachine, is_same_bearing, measure
@@ -84,7 +84,7 @@ def _same_machine(task: Task, settings: Settings) -> tuple[Study, float]:
     spectra = Spectra.suited_to(task.source, task.target, given, least)
     window, tenths = settings.window or spectra.window, tuple(trained_tenths(settings))
     recordings, longest = task.source + task.target, max(window, spectra.window)
-    bulk = dict.fromkeys(bulk_of(recordings, lambda r: r.samples))
+    bulk = dict.fromkeys(long_enough(task.source, task.target))
     check_window(list(bulk), window, settings)
     task = task.without(
         (r, f"it is too short for windows of {longest:,} samples, with only {r.samples:,}")
@@ -211,7 +211,7 @@ def _other_machine(task: Task, healthy: str | None) -> Study | None:
     # An export has one rate and one length of window. These fit the target's own recordings.
     rate = mode(recording.as_recorded.sample_rate for recording in task.target)
     alike = [r.as_recorded for r in task.target if r.as_recorded.sample_rate == rate]
-    window = min(lines.windows(r)[1] for r in bulk_of(alike, lambda r: r.samples))
+    window = min(lines.windows(r)[1] for r in long_enough(alike))
     healthy = None if checks.healthy is None else task.classes[checks.healthy]
     return Study(task, data, checks, window, rate, source, target, *sizes, healthy=healthy)
 

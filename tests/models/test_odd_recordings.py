@@ -82,6 +82,15 @@ def test_the_only_recording_of_a_class_is_refused(wheelset, tmp_path, oddity, ca
         run(tmp_path / "m.csv", "1", "11")
 
 
+def test_a_short_recording_in_a_condition_of_its_own(wheelset, trained, tmp_path):
+    entries = read_manifest(wheelset)
+    odd = replace(odd_copy(entries[5], "short", tmp_path), condition="alone")
+    write_manifest(tmp_path / "m.csv", [*entries, odd])
+    result = run(tmp_path / "m.csv", "1", ["11", "alone"], steps=1)
+    assert result.model.window == trained[1].model.window
+    assert "too short" in result.diagnoses[-1].uncertain
+
+
 def test_orders_that_are_rounded_differently_are_one_bearing(wheelset, rewritten):
     def rounded(entry):
         is_odd = entry.condition == "11" or entry.label == "inner"

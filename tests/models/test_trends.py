@@ -35,12 +35,18 @@ def test_dates_and_seconds(tmp_path, cells, expected):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("02/03/2004", "day or with the month"), ("10:32", "no year"), ("inf", "")]
+    ("cell", "cause"),
+    [
+        ("02/03/2004", "day or with the month"),
+        ("10:32", "no year"),
+        ("inf", "inf"),
+        ("1,200", "thousands"),
+    ],
 )
 def test_a_column_that_is_no_time_is_named_and_the_manifest_still_opens(
     tmp_path, caplog, cell, cause
 ):
-    assert times_in(tmp_path, [cell]) == [None]
+    assert times_in(tmp_path, [cell, "900"]) == [None, None]
     assert "'time' is not used" in caplog.text and cause in caplog.text
 
 

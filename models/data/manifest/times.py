@@ -15,6 +15,9 @@ _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d{4}\b")
 
 def times_of(cells: Sequence[str]) -> list[Time | None]:
     """None for an empty cell. A ValueError says why the column is neither dates nor seconds."""
+    marked = [cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell)]
+    if marked and any(re.fullmatch(r"\d{3}", cell) for cell in cells):
+        raise ValueError(f"{marked[0]!r} may hold a thousands separator")
     with suppress(ValueError):
         seconds = [float(cell.replace(",", ".")) if cell else None for cell in cells]
         if all(math.isfinite(x or 0) for x in seconds):
