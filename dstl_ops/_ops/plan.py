@@ -15,14 +15,7 @@ from ..backends.constants import (
     TENSOR_BANDWIDTH,
     TILES,
 )
-from ..backends.interface import (
-    Backend,
-    Features,
-    Operands,
-    Plan,
-    Problem,
-    accumulation_dtype,
-)
+from ..backends.interface import Backend, Features, Operands, Plan, Problem, accumulation_dtype
 from ..backends.median import median_blocks
 from ..backends.reference.losses import centred
 from ..backends.torch_compat import matmul_format

@@ -9,8 +9,9 @@ from ..data.recordings import check_files, each, load
 from ..diagnosis.diagnoses import Diagnosis, diagnose
 from ..diagnosis.model import Model
 from ..diagnosis.other_machine import NO_LINES, OtherMachine, measure
+from ..features.combs import FAULTS
 from ..features.constants import Constants
-from ..features.fault_lines import FAULTS, Evidence, FaultLines
+from ..features.fault_lines import Evidence, FaultLines
 from ..files import PathLike
 from ..networks.fault_lines import FaultLineClassifier
 from ..report.results import Results

@@ -8,12 +8,7 @@ from pathlib import Path
 
 from ..data import layouts
 from ..data.formats import reader_of
-from ..data.manifest import (
-    Entry,
-    described,
-    natural_order,
-    write_manifest,
-)
+from ..data.manifest import Entry, described, natural_order, write_manifest
 from ..errors import InputError, listing
 from ..files import PathLike, claim
 

@@ -6,10 +6,7 @@ from typing import Any
 
 from ..data.manifest import read_manifests
 from ..data.task import Selection, Task
-from ..diagnosis.diagnoses import (
-    RECORDINGS_FILE,
-    WINDOWS_FILE,
-)
+from ..diagnosis.diagnoses import RECORDINGS_FILE, WINDOWS_FILE
 from ..diagnosis.model import FILE_NAME, ONNX_FILE
 from ..files import PathLike, claim, write_files
 from ..report import REPORT_FILE, render_run

@@ -2,10 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from . import (
-    Options,
-    Parser,
-)
+from . import Options, Parser
 from .train import show_run
 
 if TYPE_CHECKING:

@@ -3,12 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..errors import listing
-from . import (
-    Options,
-    Parser,
-    add_output,
-    printable,
-)
+from . import Options, Parser, add_output, printable
 
 if TYPE_CHECKING:
     from ..commands.export import Export

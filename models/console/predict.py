@@ -4,14 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import (
-    SEVERAL,
-    Options,
-    Parser,
-    add_columns,
-    add_output,
-    print_table,
-)
+from . import SEVERAL, Options, Parser, add_columns, add_output, print_table
 
 if TYPE_CHECKING:
     from ..diagnosis.diagnoses import Diagnosis
@@ -42,9 +35,9 @@ def show_diagnoses(diagnoses: "Sequence[Diagnosis]", options: Options) -> None:
         [
             [
                 d.path if len(d.path) < 60 else d.path.split("|")[0],
-                f"uncertain ({d.prediction})" if d.uncertain else d.prediction,
+                f"uncertain ({d.likeliest})" if d.uncertain and d.likeliest else d.verdict,
                 "" if d.uncertain else f"{d.confidence:.1%}",
-                f"{round(d.agreement * len(d.windows))} of {len(d.windows)}",
+                f"{round(d.agreement * len(d.windows))} of {len(d.windows)}" if d.likeliest else "",
                 *(f"{d.evidence[fault]:.1f}" if fault in d.evidence else "" for fault in faults),
                 d.label or "",
                 d.uncertain or "",

@@ -3,13 +3,7 @@
 from pathlib import Path
 
 from ..errors import listing
-from . import (
-    SEVERAL,
-    Options,
-    Parser,
-    add_columns,
-    add_output,
-)
+from . import SEVERAL, Options, Parser, add_columns, add_output
 
 
 def define(parser: Parser) -> None:

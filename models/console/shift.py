@@ -4,13 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import listing
-from . import (
-    SEVERAL,
-    Options,
-    Parser,
-    add_output,
-    print_table,
-)
+from . import SEVERAL, Options, Parser, add_output, print_table
 
 if TYPE_CHECKING:
     from ..commands.shift import Shift

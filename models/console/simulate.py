@@ -1,10 +1,6 @@
 """write simulated recordings of either paper's test bench"""
 
-from . import (
-    SEVERAL,
-    Parser,
-    add_output,
-)
+from . import SEVERAL, Parser, add_output
 from .scan import show_manifest
 
 

@@ -4,12 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..settings import METHODS
-from . import (
-    SEVERAL,
-    Options,
-    Parser,
-    add_settings,
-)
+from . import SEVERAL, Options, Parser, add_settings
 
 if TYPE_CHECKING:
     from ..commands.sweep import Sweep

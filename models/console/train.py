@@ -4,13 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..settings import flag
-from . import (
-    SEVERAL,
-    Options,
-    Parser,
-    add_output,
-    add_settings,
-)
+from . import SEVERAL, Options, Parser, add_output, add_settings
 from .predict import show_diagnoses
 
 if TYPE_CHECKING:

@@ -7,12 +7,7 @@ from pathlib import Path
 
 from ..errors import InputError, listing
 from .formats import read_columns
-from .manifest import (
-    Entry,
-    natural_order,
-    positive_number,
-    speed,
-)
+from .manifest import Entry, natural_order, positive_number, speed
 from .tables import read_table
 
 # The four files of a PHM-Beijing 2024 recording, and the channels in each.

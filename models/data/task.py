@@ -76,9 +76,8 @@ class Task:
         left_out = self.left_out | dict(odd)
         source, target = ([r for r in x if r not in left_out] for x in (self.source, self.target))
         labels = {recording.entry.label for recording in source}
-        if needed := [r for r in self.source if r.entry.label not in labels] + self.target * (
-            not target
-        ):
+        needed = [r for r in self.source if r.entry.label not in labels]
+        if needed := needed or ([] if target else self.target):
             reasons = (f"{r.name} is needed for training, but {left_out[r]}" for r in needed)
             raise InputError(listing(reasons, 5, "\n"))
         return replace(self, source=source, target=target, left_out=left_out)

@@ -8,7 +8,8 @@ import torch
 from ..data.manifest.times import Time
 from ..data.recordings import Recording
 from ..errors import InputError
-from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence, FaultLines, has_geometry
+from ..features.combs import FAULTS
+from ..features.fault_lines import FAULT_NAMES, Evidence, FaultLines, has_geometry
 from ..files import csv_bytes
 from .model import Model
 from .screening import statistics
@@ -59,6 +60,11 @@ class Diagnosis:
     @property
     def verdict(self) -> str:
         return "uncertain" if self.uncertain else self.prediction
+
+    @property
+    def likeliest(self) -> str | None:
+        """The prediction, unless all classes tie, as for a dead sensor or one left out."""
+        return self.prediction if self.confidence > min(self.probabilities.values()) else None
 
 
 def evidence_of(model: Model, recording: Recording) -> Evidence | None:

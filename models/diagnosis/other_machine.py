@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ..data.recordings import Recording
 from ..errors import listing
+from ..features.combs import FAULTS
 from ..features.constants import Constants
-from ..features.fault_lines import FAULT_NAMES, FAULTS, Evidence, FaultLines
+from ..features.fault_lines import FAULT_NAMES, Evidence, FaultLines
 from ..features.orders import part
 from ..networks import Network, infer
 from .screening import DEFECTS, SAMPLE_DEFECTS, Screening, sample_defects, statistics

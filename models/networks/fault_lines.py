@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..features.fault_lines import FAULTS
+from ..features.combs import FAULTS
 from .base import Network
 
 

@@ -103,7 +103,7 @@ def _worst_first(sheets: Sequence[Sheet], model: Model) -> list[Sheet]:
     usual = {condition: median(some) for condition, some in levels.items()}
 
     def urgency(sheet: Sheet) -> tuple[bool, bool, float]:
-        d, is_healthy = sheet.diagnosis, sheet.diagnosis.prediction == model.healthy
+        d, is_healthy = sheet.diagnosis, sheet.diagnosis.likeliest in (model.healthy, None)
         rise = 20 * math.log10(d.rms or 1e-30) - usual[d.condition]
         return (
             is_healthy,

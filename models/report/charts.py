@@ -16,7 +16,8 @@ from ..data.recordings import Recording
 from ..diagnosis.diagnoses import Diagnosis
 from ..diagnosis.model import Model
 from ..diagnosis.screening import statistics
-from ..features.fault_lines import FAULTS, Evidence, FaultLines, fault_orders
+from ..features.combs import FAULTS
+from ..features.fault_lines import Evidence, FaultLines, fault_orders
 
 WIDTH = 960
 _WAVEFORM_HEIGHT, _SPECTRUM_HEIGHT = 90, 240

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..data.manifest.times import Time
 from ..diagnosis.diagnoses import Diagnosis
-from ..features.fault_lines import FAULTS
+from ..features.combs import FAULTS
 
 
 class Trend(NamedTuple):

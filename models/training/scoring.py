@@ -49,7 +49,7 @@ def count_recordings(diagnoses: Sequence[Diagnosis], healthy: str | None) -> dic
         "recordings": len(diagnoses),
         "uncertain": sum(d.uncertain is not None for d in diagnoses),
         "labelled": len(known),
-        "right": sum(d.prediction == d.label for d in known),
+        "right": sum(d.likeliest == d.label for d in known),
         "right_and_sure": sum(d.verdict == d.label and not d.uncertain for d in known),
         "wrong_and_sure": sum(d.verdict != d.label and not d.uncertain for d in known),
     }
@@ -57,7 +57,7 @@ def count_recordings(diagnoses: Sequence[Diagnosis], healthy: str | None) -> dic
         return counts
     return counts | {
         "healthy": sum(d.label == healthy for d in known),
-        "false_alarms": sum(d.label == healthy != d.prediction for d in known),
+        "false_alarms": sum(d.label == healthy != d.likeliest for d in known if d.likeliest),
         "faulty": sum(d.label != healthy for d in known),
-        "missed_faults": sum(d.prediction == healthy != d.label for d in known),
+        "missed_faults": sum(d.likeliest == healthy != d.label for d in known),
     }

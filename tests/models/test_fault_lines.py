@@ -5,8 +5,9 @@ import pytest
 from dstl_models.data.manifest import Entry
 from dstl_models.data.manifest.geometry import Geometry
 from dstl_models.data.recordings import Recording
+from dstl_models.features.combs import FAULTS
 from dstl_models.features.constants import Constants
-from dstl_models.features.fault_lines import FAULTS, FaultLines
+from dstl_models.features.fault_lines import FaultLines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

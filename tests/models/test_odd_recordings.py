@@ -60,7 +60,11 @@ def test_on_the_same_machine(wheelset, trained, tmp_path):
         ("1", "in Hz"),
         ("1", "low rate"),
     ]
-    assert_alike(run_with(wheelset, "1", "11", oddities, tmp_path), trained[1], oddities)
+    result = run_with(wheelset, "1", "11", oddities, tmp_path)
+    assert_alike(result, trained[1], oddities)
+    assert [d.likeliest for d in result.diagnoses[-3:]] == [None] * 3
+    counts, alone = (run.metrics["target_recordings"] for run in (result, trained[1]))
+    assert (counts["right"], counts["missed_faults"]) == (alone["right"], alone["missed_faults"])
 
 
 def test_on_another_machine(two_machines, carried_over, tmp_path):

@@ -80,10 +80,12 @@ def test_one_condition_and_new_labels(tmp_path):
     with pytest.raises(InputError, match="no label is 'B'"):
         scanned(tmp_path, "", "{label}.csv", condition="a", rename={"B": "ball"})
     options = "--pattern {label}.csv --condition bench --rename IR*=inner N=normal"
+    options += " --bearing 9 7.94 39.04 0"  # a 6205, whose orders are the catalogue's below
     assert main(["scan", str(tmp_path), *options.split()]) == 0
     entries = read_manifest(tmp_path / "manifest.csv")
     assert [entry.label for entry in entries] == ["inner", "inner", "normal", "OR07"]
     assert {entry.condition for entry in entries} == {"bench"}
+    assert entries[0].geometry == pytest.approx((3.5848, 5.4152, 2.3567), rel=2e-4)
 
 
 def test_a_missing_channel_file_is_named(tmp_path):

@@ -16,13 +16,7 @@ from ..inputs import PerRow, check_rows
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix, weights_as_a_layer
 from ..plan import evaluate, is_radial
 from ..problem import Setting, terms_of
-from .loss_operator import (
-    call_operator,
-    call_under_transform,
-    differentiable_backward,
-    save,
-    saved,
-)
+from .loss_operator import call_operator, call_under_transform, differentiable_backward, save, saved
 from .routing import (
     Gradients,
     choose_backend,

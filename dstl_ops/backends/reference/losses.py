@@ -42,6 +42,8 @@ FAMILIES: dict[int, Callable[[Tensor, float, Kernel], Tensor]] = {
 BLOCK_ELEMENTS = 1 << 22
 # Up to this many blocks keep their terms for backward. More than that are computed again.
 KEPT_BLOCKS = 16
+# A distance down to this fraction of the norms keeps nine digits, enough for a float32 result.
+CLOSE_IN_FLOAT32 = 1e-7
 
 
 def discrepancy(problem: Problem, features: Features, operands: Operands) -> Tensor:
@@ -118,7 +120,9 @@ class Layer:
     ) -> None:
         """`given` is the bandwidth if that is a tensor, and `dtype` that of the result."""
         self.spec, self.is_radial = spec, spec.family != constants.POLYNOMIAL
-        self.close_fraction = constants.CLOSE_FRACTION if dtype is torch.float64 else 1e-7
+        self.close_fraction = (
+            constants.CLOSE_FRACTION if dtype is torch.float64 else CLOSE_IN_FLOAT32
+        )
         self.stack = self.z = stack = torch.cat(list(domains)).double()
         self.factor: Tensor | float = 1.0
         self.takes_products = True
