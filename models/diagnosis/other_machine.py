@@ -39,6 +39,7 @@ _MESSAGES = {
     "other class": "its lines are those of {fault}, which this class does not have",
     "between classes": "its lines are those of {fault}, as are those of {classes}",
     "two faults": "its lines fit {fault} and {second} about equally",
+    "wrong speed": "the shaft's lines suggest {rpm:.0f} rpm, at which this is another fault",
     "new line": "it has strong lines at multiples of order {order:.2f} that this class lacks",
 }
 
@@ -172,11 +173,8 @@ class OtherMachine(Checks):
         first, second = (FAULT_NAMES[i] for i in mean.faults[0].topk(2).indices)
         names = listing((name for name, c in zip(classes, candidates, strict=True) if c), 5)
         words = {"fault": first, "second": second, "classes": names}
-        reasons = [
-            _MESSAGES[name].format(**words, order=float(mean.stray_order))
-            for name in doubts
-            if doubts[name]
-        ]
+        figures = {"order": float(mean.stray_order), "rpm": float(rpm * mean.rival_speed)}
+        reasons = [_MESSAGES[name].format(**words, **figures) for name in doubts if doubts[name]]
         if mean.faults.max() > self.clear:
             return Judgement(reasons, evenly_over(candidates))
 
@@ -231,6 +229,7 @@ class OtherMachine(Checks):
             "between classes": has_lines & fits & shared,
             "two faults": has_lines & (first - second < constants.clear_fault / 2),
             "new line": evidence.stray > constants.strong_line,
+            "wrong speed": has_lines & (evidence.rival_lead > constants.strong_line),
         }
 
 
@@ -254,6 +253,7 @@ def mean_evidence(evidence: Evidence) -> Evidence:
     best = evidence.faults.amax(1).argmax()
     return mean._replace(
         stray_order=evidence.stray_order[evidence.stray.argmax(), None],
+        rival_speed=evidence.rival_speed[evidence.rival_lead.argmax(), None],
         order=evidence.order[best, None],
         speed=evidence.speed[best, None],
     )

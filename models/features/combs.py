@@ -17,7 +17,7 @@ from .orders import Tracker
 
 FAULTS = ("outer", "inner", "ball")
 # The searches take steps finer than a line's width at the highest harmonic.
-_SPEED_STEPS, _SHIFT_STEPS, _DECOY_GROUPS, _DECOYS_EACH = 401, 601, 21, 64
+_SPEED_STEPS, _PEAK_STEPS, _SHIFT_STEPS, _DECOY_GROUPS, _DECOYS_EACH = 401, 81, 601, 21, 64
 _PEAK_WIDTH = 0.02
 """Speeds that differ by less than this rest on the same lines of the shaft."""
 _SHAFT_WEIGHT = 1 / 2
@@ -58,7 +58,8 @@ class CombSearch:
             orders,
         )
         self.factors = 1 + constants.speed_error * torch.linspace(-1, 1, _SPEED_STEPS)
-        self.shaft_speed, self.speed_costs = self._speeds(raw, spectra[:, :: len(handicaps)])
+        self.raw, self.full_band = raw, spectra[:, :: len(handicaps)]
+        self.shaft_speed, self.speed_costs = self._speeds()
 
         # Decoys are combs at all orders around the bearing's. Few of them meet a real line.
         low = (orders[:, :1] / 2).clamp_min(1e-3)
@@ -113,17 +114,35 @@ class CombSearch:
         height, at = strays.max(1, keepdim=True)
         return height, decoys.gather(1, at)
 
+    def rival_speed(self, best: Comb) -> tuple[Tensor, Tensor]:
+        """A far speed at which `best` is another fault's, and how much the shaft's lines prefer it.
+
+        The races' orders are often 2 to 3, as are the speeds of motors with six and four poles.
+        """
+        speeds = best.order * best.speed / self.orders.clamp_min(1e-3)
+        # `faults` has weighed the nearer speeds already.
+        is_far = (speeds - 1).abs() > self.constants.speed_error
+        is_far = is_far & (self.orders > 0) & (best.fault != torch.arange(len(FAULTS)))
+        around = 1 + _PEAK_WIDTH * torch.linspace(-1, 1, _PEAK_STEPS)
+        tried = torch.cat([best.speed, speeds], 1)[..., None] * around
+        support = self._support(tried.flatten(1)).unflatten(1, (-1, _PEAK_STEPS)).amax(-1)
+        lead, rival = ((support[:, 1:] - support[:, :1]) * is_far).max(1, keepdim=True)
+        return speeds.gather(1, rival), lead
+
+    def _support(self, speeds: Tensor) -> Tensor:
+        """The dB of the shaft's lines at these speeds, in the signal and in its envelope."""
+        in_signal = self.tracker.shaft_comb(self.raw, speeds, self.constants.harmonics)
+        return in_signal + self.tracker.shaft_comb(self.full_band, speeds, 2)
+
     def _slip_cost(self, ratio: Tensor) -> Tensor:
         return self.constants.clear_fault * ((ratio - 1) / self.constants.slip).square()
 
-    def _speeds(self, raw: Tensor, envelopes: Tensor) -> tuple[Tensor, Tensor]:
+    def _speeds(self) -> tuple[Tensor, Tensor]:
         """The speed that the shaft's lines give, and the dB that it takes to believe each one."""
         constants, factors = self.constants, self.factors
         errors = (factors - 1).abs() / constants.speed_error
-        support = self.tracker.shaft_comb(raw, factors, constants.harmonics)
-        support = support + self.tracker.shaft_comb(envelopes, factors, 2)
         # Without any line of the shaft, the given speed should win over a peak of the noise.
-        support = support - constants.clear_fault * errors
+        support = self._support(factors) - constants.clear_fault * errors
         # Near the ends of the range, one fault's order would pass for another's.
         belief = support - 4 * constants.clear_fault * errors**4
         is_on_peak = (factors - factors[belief.argmax(1)][:, None]).abs() < _PEAK_WIDTH

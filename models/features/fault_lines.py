@@ -49,6 +49,10 @@ class Evidence(NamedTuple):
     stray: Tensor
     """The strongest comb that neither the shaft nor the strongest fault explains."""
     stray_order: Tensor
+    rival_speed: Tensor
+    """Over the given one: a speed at which the strongest fault's comb would be another fault's."""
+    rival_lead: Tensor
+    """How much stronger the shaft's lines are at that speed."""
 
 
 class Envelope(NamedTuple):
@@ -149,7 +153,14 @@ class FaultLines:
         faults, best = search.faults()
         whole = search.shaft_speed[:, None, None] * torch.arange(1, self.constants.harmonics + 1)
         shaft = tracker.read(raw, whole).amax((1, 2)).topk(2).values[:, 1:]
-        rows = best.order, best.band, best.speed, shaft, *search.stray(best)
+        rows = (
+            best.order,
+            best.band,
+            best.speed,
+            shaft,
+            *search.stray(best),
+            *search.rival_speed(best),
+        )
         return Evidence(faults, *(x[:, 0] for x in rows))
 
     def _band_spectra(self, signal: Tensor, tracker: Tracker) -> Tensor:

@@ -122,7 +122,7 @@ class Tracker:
         Low harmonics count most, since a bearing's lines can lie on the higher ones.
         """
         multiples = torch.arange(1, harmonics + 1)
-        orders = (factors[:, None] * multiples).expand(spectrum.shape[0], -1, -1)
+        orders = (factors[..., None] * multiples).expand(spectrum.shape[0], -1, -1)
         weights = 1 / multiples
         return self.read(spectrum, orders).mean(1) @ (weights / weights.sum())
 

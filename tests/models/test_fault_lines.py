@@ -53,6 +53,15 @@ def test_noise_and_the_shafts_own_strikes_are_no_fault(seed, orders):
     assert LINES.of(machine(orders, geometry=near_whole_orders, seed=seed)).faults.max() < CLEAR
 
 
+@pytest.mark.parametrize("race", [0, 1])
+def test_the_shaft_gives_away_a_speed_that_swaps_the_races(race):
+    error = BEARING[race] / BEARING[1 - race]
+    right, wrong = (LINES.of(machine([BEARING[race]], given_rpm=1500 * x)) for x in (1, error))
+    assert wrong.faults.mean(0).argmax() == 1 - race
+    assert wrong.rival_lead.min() > Constants.strong_line and right.rival_lead.max() == 0
+    assert wrong.rival_speed.mean() == pytest.approx(1 / error, rel=0.01)
+
+
 def test_lines_of_another_bearing_are_stray():
     found = LINES.of(machine([2.83]))
     assert found.stray > Constants.strong_line > found.faults.max()

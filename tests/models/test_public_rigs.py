@@ -89,6 +89,13 @@ def test_a_speed_that_is_half_again_too_high(manifest):
         assert diagnosis.verdict in ("uncertain", diagnosis.label)
 
 
+@pytest.mark.parametrize(("label", "error"), [("inner", 3 / 2), ("outer", 2 / 3)])
+def test_a_speed_that_swaps_the_races(manifest, label, error):
+    rows = manifest("rigs.csv", keep=lambda e: (e.condition, e.label) == ("cwru", label))
+    write_manifest(rows, [replace(e, rpm=error * e.rpm) for e in read_manifest(rows)])
+    assert {d.verdict for d in dstl_models.inspect(rows)} == {"uncertain"}
+
+
 @pytest.mark.parametrize("error", [0.95, 1, 1.05])
 @pytest.mark.parametrize(("name", "rpm"), [("ims", 2000), ("xjtu", 2100)])
 def test_bearings_that_ran_to_failure(manifest, name, rpm, error):
