@@ -108,7 +108,8 @@ def mmd_test(
     features = samples.widened_for_outliers(features)
     if block is None:
         for name, rows in zip(("source", "target"), features, strict=True):
-            samples.warn_if_neighbours_are_alike(name, rows)
+            if samples.neighbours_are_alike(rows):
+                samples.warn_of_alike_neighbours(name)
     elif min(n, m) < 2 * block:
         raise ValueError(
             f"each sample must hold two blocks of {block} rows, but they have {n} and {m}"

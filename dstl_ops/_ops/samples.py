@@ -60,18 +60,21 @@ def widened_for_outliers(features: Features) -> Features:
     return [x.double() for x in features]
 
 
-def warn_if_neighbours_are_alike(name: str, rows: Tensor) -> None:
+def neighbours_are_alike(rows: Tensor) -> bool:
     """The score is the autocovariance at lag 1 over its own standard error, whatever the tails."""
     z = rows[:NEIGHBOUR_ROWS].to(accumulation_dtype(rows.dtype))
     z = z - z[0]  # so that a constant column gives exactly 0
     z -= z.mean(0)
     products = torch.linalg.vecdot(z[:-1], z[1:]).double()
-    if products.sum() > MAX_NEIGHBOUR_SCORE * products.norm():
-        warnings.warn(
-            f"neighbouring rows of {name} are more alike than chance would make them. If they are "
-            "only sorted, that is harmless: pass block=1 to say that they are independent. If they "
-            "are a series, the p-value is too small: pass block=, a number of rows many times as "
-            "long as their dependence lasts",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+    return bool(products.sum() > MAX_NEIGHBOUR_SCORE * products.norm())
+
+
+def warn_of_alike_neighbours(name: str) -> None:
+    warnings.warn(
+        f"neighbouring rows of {name} are more alike than chance would make them. If they are "
+        "only sorted, that is harmless: pass block=1 to say that they are independent. If they "
+        "are a series, the p-value is too small: pass block=, a number of rows many times as "
+        "long as their dependence lasts",
+        RuntimeWarning,
+        stacklevel=4,
+    )

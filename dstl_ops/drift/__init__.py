@@ -90,6 +90,8 @@ class DriftMonitor:
         kernel_settings(kernel, 1)  # so that a mistake raises where it is made
         self._reference: Array | Table = read_reference(reference, LEAST_REFERENCE_ROWS)
         self._fit = self._fit_in_blocks(1)
+        first = self._fit.encoding.encode(self._reference.head(samples.NEIGHBOUR_ROWS))
+        self._may_be_series = samples.neighbours_are_alike(first)
 
     @torch.no_grad()
     def _fit_in_blocks(self, block: int) -> _Fit:
@@ -116,10 +118,10 @@ class DriftMonitor:
         if fit.block != size:
             self._fit = fit = self._fit_in_blocks(size)
         rows = fit.encoding.encode(values)
-        if block is None:
-            first = fit.encoding.encode(self._reference.head(samples.NEIGHBOUR_ROWS))
-            samples.warn_if_neighbours_are_alike("the reference", first)
-            samples.warn_if_neighbours_are_alike("the batch", rows)
+        if block is None and self._may_be_series:
+            samples.warn_of_alike_neighbours("the reference")
+        if block is None and samples.neighbours_are_alike(rows):
+            samples.warn_of_alike_neighbours("the batch")
 
         generator = np.random.default_rng(self.seed)
         # Beside a small batch, further rows would add time and next to no power.

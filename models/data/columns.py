@@ -1,6 +1,7 @@
 """What a reader finds in a file, before any of it is chosen as a channel."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ MAX_CHANNELS = 1024
 MAX_MAGNITUDE = 1e15
 # The half of a unit in the sixth digit, which is the last that instruments are sure to write.
 SIX_DIGITS = 5e-6
+# The mark in 12.800 or 12,800 may be a decimal one, or may separate thousands.
+MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,14 @@ class Column:
             is_last = self.lines and at == len(values) - 1
             cause = "the value is missing or NaN" + ". The file may be truncated" * bool(is_last)
         return self.blame(at, cause)
+
+
+def number(cell: str) -> float:
+    """With either decimal mark, and NaN if the cell is no number."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def is_word(cell: str) -> bool:

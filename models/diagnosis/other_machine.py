@@ -181,8 +181,9 @@ class OtherMachine(Checks):
         if len(evidence.faults) > 1 and evidence.faults.max() > self.clear:
             fault = FAULT_NAMES[int(evidence.faults.amax(0).argmax())]
             reasons.append(f"its windows disagree: some show the lines of {fault}")
-        if reasons and (line := FaultLines(constants).spectrum(recording, evidence).plain_line):
-            reasons.append(_MESSAGES["plain line"].format(*line))
+        plain = FaultLines(constants).plain_spectrum(recording, evidence) if reasons else None
+        if plain and plain.plain_line:
+            reasons.append(_MESSAGES["plain line"].format(*plain.plain_line))
         usual = [m.usual for m in own or alike if m.usual]
         if usual and level > constants.level_factor * max(usual):
             reasons.append("it is far louder than the target's other bearings without lines")

@@ -112,18 +112,18 @@ def _other_speed(recording: Recording, constants: Constants) -> float:
     # Hum from the mains has harmonics too. Its line is as wide as the main lobe of the taper.
     from_mains = (rpm[:, None] - 60 * torch.tensor(_MAINS_HZ)).abs().amin(1)
     is_hum = from_mains < 2 * float(recording.rpm.mean()) / tracker.turns
+
+    def strongest(orders: Tensor) -> Tensor:
+        """[1, factors], from [factors, orders]."""
+        return tracker.read(spectra, orders[None]).mean(1).amax(-1)
+
     # A lone line can be a neighbouring machine's.
-    overtones = (factors[:, None] * torch.arange(2, constants.harmonics + 1))[None]
-    has_overtone = tracker.read(spectra, overtones).mean(1).amax(-1)[0] > constants.strong_line
+    multiples = factors[:, None] * torch.arange(constants.harmonics + 1)
+    has_overtone = strongest(multiples[:, 2:])[0] > constants.strong_line
     # One at a whole order is the shaft's own, if an order between its harmonics shows too.
     whole = factors.round().clamp_min(2)
-    beside = ((factors / whole)[:, None] + factors[:, None] * torch.arange(constants.harmonics))[
-        None
-    ]
-    is_own = (
-        max_pool1d(tracker.read(spectra, beside).mean(1).amax(-1), 41, 1, 20)[0]
-        > constants.strong_line
-    )
+    beside = strongest((factors / whole)[:, None] + multiples[:, :-1])
+    is_own = max_pool1d(beside, 41, 1, 20)[0] > constants.strong_line
     is_own &= (factors / whole - 1).abs() <= constants.speed_error
     rivals = support * (is_line & is_peak & has_overtone & ~is_hum & ~is_own)
     if is_line[near].any() or rivals.max() < support[near].max() + constants.strong_line:

@@ -51,12 +51,8 @@ class CombSearch:
 
         Each band loses its `handicaps` in dB. `orders` are those of `FAULTS` at the given speed.
         """
-        self.constants, self.tracker, self.spectra, self.orders = (
-            constants,
-            tracker,
-            spectra,
-            orders,
-        )
+        self.constants, self.tracker = constants, tracker
+        self.spectra, self.orders = spectra, orders
         self.factors = 1 + constants.speed_error * torch.linspace(-1, 1, _SPEED_STEPS)
         self.raw, self.full_band = raw, spectra[:, :: len(handicaps)]
         self.shaft_speed, self.speed_costs = self._speeds()

@@ -118,29 +118,46 @@ class FaultLines:
         return Evidence(*map(torch.cat, zip(*rows, strict=True)))
 
     def spectrum(self, recording: Recording, evidence: Evidence) -> Envelope:
-        """That of the window with most evidence, or else a plain one with a strong line."""
-        starts, length = self.windows(recording)
-        constants, best = self.constants, int(evidence.faults.amax(1).argmax())
-        samples, speeds = as_window(part(recording, starts[best], starts[best] + length))
-        signal, tracker = standardise(samples), Tracker(speeds, length)
-        orders = torch.arange(1, POINTS + 1) / (OVERSAMPLING * tracker.turns * evidence.speed[best])
-        if evidence.faults.mean(0).max() <= constants.clear_fault:
-            # Whitening flattens a narrow resonance, and the strikes that ring only there. A plain
-            # envelope shows those, but the beats of tones too, so its lines name no fault.
-            level, own = constants.band_levels - 1, fault_orders(recording)[0]
-            apart = (orders[:, None] / torch.cat([own, own[2:] / 2]) - 1).abs().amin(1)
-            is_near = (apart < constants.slip) & ~is_whole(orders, torch.ones(1), tracker.turns / 2)
-            plain = _envelopes(_transform(signal), level, length, tracker)[0]
-            lines = plain * is_near
-            channel, band, place = map(int, torch.unravel_index(lines.argmax(), lines.shape))
-            if (height := float(lines.max())) > constants.strong_line + constants.clear_fault:
-                line = float(orders[place]), height
-                return Envelope(orders, plain[channel, band], channel, band, 2**level, line)
-        levels = *range(constants.band_levels), *range(_LEVELS_WITH_LINES)
+        """That of the window with most evidence, unless `plain_spectrum` has one."""
+        if plain := self.plain_spectrum(recording, evidence):
+            return plain
+        best, signal, tracker, orders = self._best_window(recording, evidence)
+        levels = *range(self.constants.band_levels), *range(_LEVELS_WITH_LINES)
         bands = [(band, 2**level) for level in levels for band in range(2**level)]
         channel, band = divmod(int(evidence.band[best]), len(bands))
         heights = self._band_spectra(signal[:, channel, None], tracker)[0, band]
         return Envelope(orders, heights, channel, *bands[band])
+
+    def plain_spectrum(self, recording: Recording, evidence: Evidence) -> Envelope | None:
+        """Where no fault is clear, one that is not whitened and has a line near a fault's order.
+
+        Whitening flattens a narrow resonance, and the strikes that ring only there. A plain
+        envelope shows those, but the beats of tones too, so its lines name no fault.
+        """
+        constants = self.constants
+        if evidence.faults.mean(0).max() > constants.clear_fault:
+            return None
+        _, signal, tracker, orders = self._best_window(recording, evidence)
+        level, own = constants.band_levels - 1, fault_orders(recording)[0]
+        apart = (orders[:, None] / torch.cat([own, own[2:] / 2]) - 1).abs().amin(1)
+        is_near = (apart < constants.slip) & ~is_whole(orders, torch.ones(1), tracker.turns / 2)
+        plain = _envelopes(_transform(signal), level, signal.shape[-1], tracker)[0]
+        lines = plain * is_near
+        if not (height := float(lines.max())) > constants.strong_line + constants.clear_fault:
+            return None
+        channel, band, place = map(int, torch.unravel_index(lines.argmax(), lines.shape))
+        line = float(orders[place]), height
+        return Envelope(orders, plain[channel, band], channel, band, 2**level, line)
+
+    def _best_window(
+        self, recording: Recording, evidence: Evidence
+    ) -> tuple[int, Tensor, Tracker, Tensor]:
+        """Its index, signal and tracker, and the orders of its bins at the refined speed."""
+        (starts, length), best = self.windows(recording), int(evidence.faults.amax(1).argmax())
+        samples, speeds = as_window(part(recording, starts[best], starts[best] + length))
+        tracker = Tracker(speeds, length)
+        orders = torch.arange(1, POINTS + 1) / (OVERSAMPLING * tracker.turns * evidence.speed[best])
+        return best, standardise(samples), tracker, orders
 
     def __call__(self, samples: Tensor, speeds: Tensor, orders: Tensor) -> Evidence:
         """From [windows, channels, length], revolutions per sample, and `fault_orders`."""
@@ -153,14 +170,8 @@ class FaultLines:
         faults, best = search.faults()
         whole = search.shaft_speed[:, None, None] * torch.arange(1, self.constants.harmonics + 1)
         shaft = tracker.read(raw, whole).amax((1, 2)).topk(2).values[:, 1:]
-        rows = (
-            best.order,
-            best.band,
-            best.speed,
-            shaft,
-            *search.stray(best),
-            *search.rival_speed(best),
-        )
+        doubts = *search.stray(best), *search.rival_speed(best)
+        rows = best.order, best.band, best.speed, shaft, *doubts
         return Evidence(faults, *(x[:, 0] for x in rows))
 
     def _band_spectra(self, signal: Tensor, tracker: Tracker) -> Tensor:

@@ -21,8 +21,8 @@ class Trend(NamedTuple):
 def trends_of(diagnoses: Sequence[Diagnosis], clear: float) -> list[Trend]:
     timed: dict[tuple[str, type], list[Diagnosis]] = defaultdict(list)
     for d in diagnoses:
-        # Two manifests may keep time in different ways.
-        timed[d.condition, type(d.time)] += [d] * (d.time is not None)
+        if d.time is not None:  # Two manifests may keep it in different ways.
+            timed[d.condition, type(d.time)].append(d)
     trends = []
     for (condition, _), some in timed.items():
         if len({d.time for d in some}) > 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..channels.names import stated_rate
-from ..columns import Column
+from ..columns import MAYBE_THOUSANDS, Column, number
 from .delimited import read_rows
 from .encoding import open_text
 from .header import LONGEST_LINE, NUMBER, ONE_ROW_PER_SAMPLE, find_layout, split
@@ -47,11 +47,12 @@ def _stated_rates(settings: list[str], separator: str) -> Iterator[float | None]
     """From lines such as `Sample rate: 12.8 kHz`, or from a name with its value below it."""
     for line, below in pairwise([*settings, ""]):
         if setting := _SETTING.fullmatch(line):
-            name, number, unit = setting.group("name", "number", "unit")
+            name, value, unit = setting.group("name", "number", "unit")
             # 12,800 Hz and 12.800 Hz both mean thousands, but 12.800 kHz does not.
-            if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number) and unit.lower() in ("", "hz"):
-                number = re.sub("[.,]", "", number) if "khz" not in name.lower() else number
-            yield stated_rate(name, float(number.replace(",", ".")), unit)
+            is_in_hertz = unit.lower() in ("", "hz") and "khz" not in name.lower()
+            if is_in_hertz and MAYBE_THOUSANDS.fullmatch(value):
+                value = re.sub("[.,]", "", value)
+            yield stated_rate(name, number(value), unit)
         for name, cell in zip(split(line, separator), split(below, separator), strict=False):
             if NUMBER.fullmatch(cell):
-                yield stated_rate(name, float(cell.replace(",", ".")))
+                yield stated_rate(name, number(cell))

@@ -14,8 +14,9 @@ from typing import Any
 
 from ...errors import InputError, listing
 from ...files import PathLike, csv_bytes, write_file
+from ..columns import MAYBE_THOUSANDS, number
 from ..tables import WORKBOOKS, StoredNumber, has_column, read_table
-from .geometry import DIMENSIONS, Geometry, geometry_of, number
+from .geometry import DIMENSIONS, Geometry, geometry_of
 from .times import Time, times_of
 
 COLUMNS = ("path", "label", "condition", "sample_rate", "channels", "rpm", *Geometry._fields)
@@ -204,7 +205,7 @@ def names(cell: str) -> tuple[str, ...]:
 
 
 def positive_number(cell: str, what: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) and not isinstance(cell, StoredNumber):
+    if MAYBE_THOUSANDS.fullmatch(cell) and not isinstance(cell, StoredNumber):
         raise InputError(
             f"{what} {cell!r} may hold a thousands separator or a decimal mark. "
             f"Write {re.sub('[.,]', '', cell)}, or {cell.replace(',', '.')}0"

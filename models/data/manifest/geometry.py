@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...errors import InputError
+from ..columns import number
 
 MAX_ORDER = 100
 DIMENSIONS = ("elements", "element_diameter", "pitch_diameter", "contact_angle")
@@ -54,11 +55,3 @@ def _of_dimensions(cells: Sequence[str], prefix: str) -> Geometry:
     ratio = diameter / pitch * math.cos(math.radians(angle))
     spin = pitch / diameter / 2 * (1 - ratio**2)
     return Geometry(count / 2 * (1 - ratio), count / 2 * (1 + ratio), spin)
-
-
-def number(cell: str) -> float:
-    """With either decimal mark, and NaN if the cell is no number."""
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return math.nan

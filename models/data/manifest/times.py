@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime, timezone
 
 from dateutil.parser import parse
+
+from ..columns import MAYBE_THOUSANDS, number
 
 Time = datetime | float
 
@@ -15,13 +16,11 @@ _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d{4}\b")
 
 def times_of(cells: Sequence[str]) -> list[Time | None]:
     """None for an empty cell. A ValueError says why the column is neither dates nor seconds."""
-    marked = [cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell)]
+    marked = [cell for cell in cells if MAYBE_THOUSANDS.fullmatch(cell)]
     if marked and any(re.fullmatch(r"\d{3}", cell) for cell in cells):
         raise ValueError(f"{marked[0]!r} may hold a thousands separator")
-    with suppress(ValueError):
-        seconds = [float(cell.replace(",", ".")) if cell else None for cell in cells]
-        if all(math.isfinite(x or 0) for x in seconds):
-            return list(seconds)
+    if all(math.isfinite(number(cell)) for cell in cells if cell):
+        return [number(cell) if cell else None for cell in cells]
     dates = [match for cell in cells if (match := _YEAR_LAST.match(cell))]
     is_day_first = any(x[2] == "." or int(x[1]) > 12 for x in dates)
     if dates and is_day_first == any(int(x[3]) > 12 for x in dates):
