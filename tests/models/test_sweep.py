@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -34,6 +35,18 @@ def test_a_killed_sweep_resumes(short, tmp_path):
     assert matrix[4].split("|")[4].split()[0] == f"{100 * accuracy:.1f}"
     with pytest.raises(InputError, match="another --steps"):
         dstl_models.sweep(short, out=tmp_path, workers=0, **TINY | {"steps": 5})
+
+
+@pytest.mark.parametrize("name", ["normal_1.mat", "outer_5.mat"], ids=["source", "target"])
+def test_a_sweep_notices_another_recording_of_the_same_size(short, tmp_path, name):
+    folder = shutil.copytree(short.parent, tmp_path / "recordings")
+    options = {"out": tmp_path / "sweep", "pairs": ["1:5"], "runs": 1, "workers": 0, **TINY}
+    dstl_models.sweep(folder / short.name, **options)
+    content = (folder / name).read_bytes()
+    # The samples end the file. Two stretches of them change places.
+    (folder / name).write_bytes(content[:-2000] + content[-800:] + content[-2000:-800])
+    with pytest.raises(InputError, match="run with other recordings"):
+        dstl_models.sweep(folder / short.name, **options)
 
 
 @pytest.mark.parametrize("on_dask", [False, True])
