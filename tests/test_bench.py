@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib import import_module
+from itertools import chain, repeat
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,16 @@ def test_contenders_take_turns_and_one_that_raises_loses_only_itself(bench, monk
     assert "".join(calls) == "abc" + "abc" + "ab" * (race.LEAST_TURNS - 1)
     assert {name: x.error for name, x in timings.items()} == {"a": 0, "b": pytest.approx(0.25)}
     assert failures == ["c raised RuntimeError('out of memory')"]
+
+
+def test_two_stalls_do_not_become_a_contenders_time(bench, monkeypatch, benchmark):
+    race = bench("harness.race")
+    monkeypatch.setattr(race, "FURTHER_WARM_UPS", 0)
+    # The first call only warms up. The clock is the test's own.
+    durations, now = chain([0.03, 0.03, 0.2, 0.2], repeat(0.03)), [0]
+    benchmark._add_stats, benchmark._timer = lambda record: None, lambda: now[-1]
+    contender = race.Contender(lambda: now.append(now[-1] + next(durations)), "rival")
+    assert race.race(benchmark, {"a": contender}, None)[0]["a"].seconds == pytest.approx(0.03)
 
 
 def test_pytest_benchmark_saves_and_compares_each_contender(tmp_path):

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ GPU_PLAN = ON_GPU or os.environ.get("DSTL_BENCH_REHEARSAL") == "1"
 
 # `make bench-avx2` sets this variable, which holds both torch and dstl_ops to those instructions.
 HELD_TO_AVX2 = not ON_GPU and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2"
+
+SURVEY_SECONDS = 90
 
 LIBC = ctypes.CDLL(None)
 M_ARENA_MAX = -8  # from malloc.h
@@ -66,8 +69,13 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@cache
 def survey() -> Machine:
+    """Repeated now and then, since ceilings from one busy moment would flatter every row."""
+    return _survey(int(time.monotonic() / SURVEY_SECONDS))
+
+
+@cache
+def _survey(period: int) -> Machine:
     name = selection.select(DEVICE).describe()
     if not ON_GPU:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

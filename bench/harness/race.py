@@ -65,7 +65,9 @@ class _Entry:
         self.turns += 1
 
     def is_done(self) -> bool:
-        spent = sum(self.record.stats.data) if self.record else 0
+        """Calls count as long as the quickest, or two stalls could end it and be its median."""
+        calls = self.record.stats.data if self.record else [0]
+        spent = len(calls) * min(calls)
         return (self.turns >= LEAST_TURNS and spent >= LEAST_SECONDS) or spent >= MOST_SECONDS
 
     def timing(self, peak_bytes: int | None) -> Timing:
