@@ -104,18 +104,22 @@ def _gpu_rates() -> dict[str, float]:
     }
 
 
-def _cpu_rates() -> dict[str, float]:
-    """Operations per second of the fastest float32 and 16-bit instructions, from peak.cpp."""
+@cache
+def _peak_loops() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "peak.so")
         march = "-march=haswell" if HELD_TO_AVX2 else "-march=native"
         flags = ["-O3", march, "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
         source = Path(__file__).with_name("peak.cpp")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", path], check=True)
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
+
+
+def _cpu_rates() -> dict[str, float]:
+    """Operations per second of the fastest float32 and 16-bit instructions, from peak.cpp."""
 
     def rate(instruction: str) -> float:
-        measure = getattr(library, f"{instruction}_rate", None)
+        measure = getattr(_peak_loops(), f"{instruction}_rate", None)
         if measure is None:
             return 0
         measure.restype = ctypes.c_double

@@ -65,8 +65,8 @@ class _Entry:
         self.turns += 1
 
     def is_done(self) -> bool:
-        """Calls count as long as the quickest, or two stalls could end it and be its median."""
         calls = self.record.stats.data if self.record else [0]
+        # By the real sum, two stalls could use up the time and so become the median.
         spent = len(calls) * min(calls)
         return (self.turns >= LEAST_TURNS and spent >= LEAST_SECONDS) or spent >= MOST_SECONDS
 
