@@ -176,6 +176,12 @@ def test_collapsed_classes_stay_on_the_products(close_pairs, classes, spread, ke
     assert close_pairs(clustered(make("lmmd", 80, 61, 140, classes, **keywords), spread)) == 0
 
 
+def test_a_batch_smaller_than_the_sample_has_each_pivot_once(choose):
+    """As a ResNet's last batch is, late in training."""
+    choose(EmulatedCudaBackend())
+    assert_accurate(clustered(make("lmmd", 24, 24, 4096), 0.005), "cpu")
+
+
 def test_classes_without_a_group_have_close_pairs(close_pairs):
     assert close_pairs(clustered(make("lmmd", 150, 131, 40, classes=31), 1e-3)) > 281**2 / 31 / 2
 

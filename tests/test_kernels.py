@@ -179,6 +179,26 @@ def test_row_weights_can_be_learned(device, name, estimator, shape):
         assert (found.cpu() - true).norm() <= 1e-4 * true.norm()
 
 
+@pytest.mark.parametrize("backend_name", ["reference", "cpu-baseline"])
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_row_weights_give_the_value_under_any_transform(device, estimator):
+    source, target = make("mk_mmd", dtype=torch.float64).features
+    weights = torch.linspace(0.1, 1, 13, dtype=torch.float64, requires_grad=True)
+
+    def loss(weights, library=dstl_ops):
+        return library.mk_mmd(source, target, estimator=estimator, source_weights=weights)
+
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    for found in (
+        loss(weights),
+        compiled(loss)(weights),
+        torch.func.jvp(loss, (weights,), (weights,))[0],
+        torch.func.functionalize(loss)(weights),
+        compiled(torch.vmap(loss))(weights[None])[0],
+    ):
+        torch.testing.assert_close(found, loss(weights, oracle))
+
+
 def test_learnt_weights_beside_the_most_bandwidths():
     source, target = make("mk_mmd", dtype=torch.float64).features
     weights = torch.linspace(0.1, 1, 13, dtype=torch.float64, requires_grad=True)

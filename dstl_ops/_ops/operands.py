@@ -50,7 +50,8 @@ def weights_as_a_layer(
     """The same loss, in a form that gives W its gradient 2KW, a sum over each row of K.
 
     (WWᵀ)ᵢⱼ is a linear kernel on the rows of W. So those become the features of a second layer,
-    whose kernel multiplies K, and every pair weighs 1.
+    whose kernel multiplies K, and every pair weighs 1. Those weights do not sum to 0, so no back end
+    may take a constant from a product that has such a layer.
     """
     weights, bandwidths, n = operands.weights, operands.bandwidths, features[0].shape[0]
     assert weights is not None

@@ -76,18 +76,20 @@ def _with_operands(
 def call(
     problem: Problem, operands: Operands, features: Features, team: Backend | None = None
 ) -> Tensor:
+    tensors = [*features, *[x for x in operands if x is not None]]
+    backend = choose_backend(tensors, team)
+    if backend is REFERENCE and (
+        not only_under_vmap_or_grad() or select(features[0].device) is REFERENCE
+    ):
+        return reference.discrepancy(problem, features, operands)
     if operands.weights is not None and needs_derivative(operands.weights):
         if len(problem.kernels[0].scales) == constants.MAX_COMPONENTS:  # no room for another
             return reference.discrepancy(problem, features, operands)
         problem, operands, features = weights_as_a_layer(problem, operands, features)
-    tensors = [*features, *[x for x in operands if x is not None]]
-    backend = choose_backend(tensors, team)
     if backend is None:
         return call_operator(operator_needs_gradient(tensors), problem, operands, features)[0]
     if backend is REFERENCE:
-        if only_under_vmap_or_grad() and select(features[0].device) is not REFERENCE:
-            return call_under_transform(problem, operands, features)
-        return reference.discrepancy(problem, features, operands)
+        return call_under_transform(problem, operands, features)
     if not needs_gradient(tensors):
         return evaluate(backend, problem, features, operands, False)[0]
     loss: Tensor = _apply(backend, problem, operands, *features)

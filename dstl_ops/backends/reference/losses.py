@@ -75,8 +75,9 @@ def mmd(problem: Problem, features: Features, operands: Operands, dtype: torch.d
     blocks = row_blocks(n + m, sum([layer.choose_form() for layer in layers]))
 
     # Pair weights sum to 0, so a constant may be taken from K. Equal rows then give exactly 0.
+    # Learnt weights come as a layer that is not radial, and every pair then weighs 1.
     with torch.no_grad():
-        shift = reduce(torch.mul, [x.kernel(x.between(0, 1)) for x in layers])
+        shift = reduce(torch.mul, [x.kernel(x.between(0, 1)) * x.is_radial for x in layers])
 
     def block(rows: slice) -> Tensor:
         # Pairs above the diagonal count twice. Each block is then smaller than the last and fits

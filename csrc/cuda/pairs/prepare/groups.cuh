@@ -75,6 +75,8 @@ class PivotSearch {
         rows_(int(lesser<Index>(kRows, call.batch.total_rows()))),
         features_(int(lesser<Index>(kFeatures, call.batch.layer[l].width))) {}
 
+  // A batch with fewer rows than the sample is padded with copies of its last.
+  DSTL_DEVICE std::uint64_t real_rows() const { return ~std::uint64_t(0) >> (kRows - rows_); }
   DSTL_DEVICE int row(int s) const {
     return rows_ < kRows ? lesser(s, rows_ - 1) : int(s * call_.batch.total_rows() / kRows);
   }
@@ -149,10 +151,9 @@ class PivotSearch {
           greater(least, lesser(1.5f * limit, 2 * norm[i] * float(NARROW_CLOSE_FRACTION)));
       const unsigned low = __ballot_sync(~0u, distance(0, i) < radius);
       const unsigned high = __ballot_sync(~0u, distance(1, i) < radius);
-      const std::uint64_t real_rows = ~std::uint64_t(0) >> (kRows - rows_);
       if (lane() == 0)
         memory_.neighbours[kOwnRows * warp() + i] =
-            (std::uint64_t(high) << kWarp | low) & real_rows;
+            (std::uint64_t(high) << kWarp | low) & real_rows();
     }
   }
 
@@ -162,12 +163,13 @@ class PivotSearch {
       const bool is_crowded = __popcll(memory_.neighbours[first + lane()]) > GROUP_MIN_NEIGHBOURS;
       return std::uint64_t(__ballot_sync(~0u, is_crowded)) << first;
     };
-    std::uint64_t left = crowded_from(0) | crowded_from(kWarp);
+    // Packing writes a group's centre from its pivot's row, so no row may be the pivot of two.
+    std::uint64_t left = (crowded_from(0) | crowded_from(kWarp)) & real_rows();
     if (lane() != 0) return;
     int groups = 1;
     pivots.row[1] = row(rows_ / 2);
     while (left != 0 && groups < MAX_GROUPS) {
-      const int s = lesser(__ffsll(left) - 1, rows_ - 1);
+      const int s = __ffsll(left) - 1;
       pivots.row[groups++] = row(s);
       left &= (left - 1) & ~memory_.neighbours[s];
     }
