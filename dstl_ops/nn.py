@@ -1,10 +1,11 @@
 """The ops as modules. A loss module takes the keywords of its function, and adds no parameters."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._ops.problem import KernelChoice
@@ -18,6 +19,29 @@ if TYPE_CHECKING:
 __all__ = ["CORALLoss", "CorMMDLoss", "JMMDLoss", "LMMDLoss", "MKMMDLoss", "SAConvLSTM1d"]
 
 
+@dataclass
+class _StoredGroup:
+    """A process group cannot be pickled. So a copy shares it, and a file leaves it out."""
+
+    is_default: bool
+    group: "ProcessGroup | None" = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredGroup":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StoredGroup, (self.is_default,)
+
+    def find_again(self) -> "ProcessGroup | None":
+        """Going on without the group would silently give another loss."""
+        if not (self.is_default and dist.is_initialized()):
+            raise RuntimeError(
+                "this loss was saved with a process group, which a file cannot hold. Set its "
+                "attribute `group` to a group of this run, or to None for this process alone"
+            )
+        return dist.group.WORLD
+
+
 class _Loss(nn.Module):
     """Keeps each keyword as an attribute, so that it can be read and changed between steps."""
 
@@ -27,18 +51,25 @@ class _Loss(nn.Module):
         for name, value in keywords.items():
             setattr(self, name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loss":
-        """A process group cannot be copied, so the copy shares it."""
-        memo[id(self.group)] = self.group
-        copy = memo[id(self)] = type(self).__new__(type(self))
-        copy.__setstate__(deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
-        return copy
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if state["group"] is not None and not isinstance(state["group"], _StoredGroup):
+            state["group"] = _StoredGroup(state["group"] is dist.group.WORLD, state["group"])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if isinstance(state["group"], _StoredGroup) and state["group"].group is not None:
+            self.group = state["group"].group
 
     def _keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names}
+        keywords = {name: getattr(self, name) for name in self._names}
+        if isinstance(keywords["group"], _StoredGroup):
+            keywords["group"] = keywords["group"].find_again()
+        return keywords
 
     def extra_repr(self) -> str:
-        given = self._keywords().items()
+        given = [(name, getattr(self, name)) for name in self._names]
         return ", ".join(f"{k}={v!r}" for k, v in given if v is not None and v is not ...)
 
 

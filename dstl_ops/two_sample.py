@@ -14,22 +14,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ._ops import checks, inputs, samples
+from ._ops import checks, inputs
 from ._ops.autograd.losses import tell_other_ranks
 from ._ops.operands import attach_bandwidths
-from ._ops.permutations import (
+from ._ops.plan import find_medians
+from ._ops.problem import KEYWORD_DEFAULTS, KernelChoice, Setting, layer_kernel, setting
+from ._ops.resampling import samples, series
+from ._ops.resampling.permutations import (
     Bins,
+    as_if_rows_moved,
     combined_p_value,
     cut_into_bins,
     draw_labellings,
     rounding_bounds,
     statistics,
 )
-from ._ops.plan import find_medians
-from ._ops.problem import KEYWORD_DEFAULTS, KernelChoice, Setting, layer_kernel, setting
 from .backends import constants
 from .backends.interface import Backend, Features, Operands, Plan, accumulation_dtype
 from .backends.selection import select
+from .backends.torch_compat import concatenate
 from .kernels import Gaussian
 
 if TYPE_CHECKING:
@@ -46,13 +49,18 @@ STEP_PRODUCTS = 4e11
 Kernels = KernelChoice | Sequence[KernelChoice] | None
 
 
-class MMDTest(NamedTuple):
+class _Fields(NamedTuple):
     statistic: float
     """The unbiased MMD², under the first kernel."""
     p_value: float
     """For all kernels together."""
     null: Tensor
-    """The statistic of each permutation, in float64 on the CPU."""
+    """The statistic of the rows dealt out at random, once for each permutation."""
+
+
+class MMDTest(_Fields):
+    block: int = 1
+    """The number of rows that moved together. It is no part of the tuple."""
 
 
 @torch.no_grad()
@@ -70,18 +78,19 @@ def mmd_test(
     """A permutation test of whether two samples come from one distribution.
 
     Args:
-        source: [n, ...] or [n] values, as a tensor, an array, a list or a series, with n ≥ 2.
+        source: [n, ...] or [n] values, as a tensor, an array, a list, a series or a frame, n ≥ 2.
         target: [m, ...] or [m] values, with m ≥ 2.
         kernel: one of `dstl_ops.kernels`, or a list of them that get one p-value together. The
             default combines Gaussians from 4⁻⁷ to 4 times the median.
         permutations: the least p-value is 1 / (1 + permutations).
         block: for a series, the number of consecutive rows that move together. 1 says that the rows
-            are independent, which is otherwise assumed and checked.
+            are independent. Without it, the test looks at how long neighbouring rows stay alike.
         seed: fixes the permutations. Without one they follow `torch.manual_seed`.
         progress: whether to show how far a long test has come, on standard error.
         group: a process group, whose ranks' rows together form the samples.
     """
     try:
+        source, target = samples.matched_by_name(source, target)
         features: Features = inputs.layer(
             samples.as_rows("source", source), samples.as_rows("target", target)
         )
@@ -107,26 +116,49 @@ def mmd_test(
     n, m = map(len, features)
     features = samples.widened_for_outliers(features)
     if block is None:
-        for name, rows in zip(("source", "target"), features, strict=True):
-            if samples.neighbours_are_alike(rows):
-                samples.warn_of_alike_neighbours(name)
+        block = _choose_block(features)
     elif min(n, m) < 2 * block:
         raise ValueError(
             f"each sample must hold two blocks of {block} rows, but they have {n} and {m}"
         )
 
     generator = np.random.default_rng(drawn)
-    bins = cut_into_bins(n, m, block or 1, generator)
+    bins = cut_into_bins(n, m, block, generator)
     show = _Progress(progress, _steps(features) * len(settings) + permutations / 100_000)
     sums, shares = kernel_sums(backend, settings, features, bins, show)
-    found = []
-    for is_source in draw_labellings(bins, permutations, generator):
-        found.append(statistics(sums, is_source, n, m))
+    tested = bins.without_gaps()
+    sizes, count = tested.rows(), len(tested.is_source)
+    of_tested, units = sums[:, :count, :count], (n // block, m // block)
+    found, null, dealer = [], [], np.random.default_rng([drawn, 1])
+    for is_source in draw_labellings(tested, permutations, generator):
+        found.append(statistics(of_tested, is_source, *sizes))
+        null.append(found[-1][0])
+        if bins.moving < sum(units):
+            kept = dealer.hypergeometric(*units, units[0], len(is_source)) / units[0]
+            null[-1] = as_if_rows_moved(null[-1], of_tested[0], tested, is_source, kept)
         show(len(is_source) / 100_000)
     of_labellings = torch.cat(found, 1)
-    bounds = rounding_bounds(sums, bins, n, m, accumulation_dtype(features[0].dtype))
-    p_value = combined_p_value(of_labellings, bounds, shares)
-    return MMDTest(float(of_labellings[0, 0]), p_value, of_labellings[0, 1:].clone())
+    bounds = rounding_bounds(of_tested, tested, *sizes, accumulation_dtype(features[0].dtype))
+    real = statistics(sums[:1], bins.is_source[None], n, m) if bins.gaps else of_labellings
+    # Chance makes an MMD² in proportion to 1/n + 1/m, and the statistic has the gaps' rows too.
+    to_all_rows = (1 / n + 1 / m) / (1 / sizes[0] + 1 / sizes[1])
+    result = MMDTest(
+        float(real[0, 0]),
+        combined_p_value(of_labellings, bounds, shares),
+        torch.cat(null)[1:] * to_all_rows,
+    )
+    result.block = block
+    return result
+
+
+def _choose_block(features: Features) -> int:
+    scores = [series.neighbour_score(x) for x in features]
+    if not series.are_alike(*scores):
+        return 1
+    least_rows = min(map(len, features))
+    block = series.choose_block(*map(series.order_of, features, scores), longest=least_rows // 2)
+    series.announce(block, least_rows, stacklevel=4)
+    return block
 
 
 def kernel_sums(
@@ -189,7 +221,7 @@ def _block_sums(
     )
     # The median's draw must not depend on which sample comes first.
     problem, operands = find_medians(backend, problem, sorted(features, key=len), operands)
-    rows = torch.cat(list(features)).index_select(0, bins.order.to(device)).tensor_split(2)
+    rows = concatenate(features).index_select(0, bins.order.to(device)).tensor_split(2)
     precision = constants.FLOAT64 if rows[0].dtype is torch.float64 else constants.FLOAT32
     sums: Any = 0
     for step in range(steps):

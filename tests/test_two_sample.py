@@ -17,7 +17,7 @@ from test_kernels import KERNELS
 
 import dstl_ops
 from dstl_ops import mmd_test, two_sample
-from dstl_ops._ops.permutations import cut_into_bins, draw_labellings
+from dstl_ops._ops.resampling.permutations import cut_into_bins, draw_labellings
 from dstl_ops.backends.interface import Plan
 from dstl_ops.kernels import Energy, Gaussian, Laplace
 

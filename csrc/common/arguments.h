@@ -82,11 +82,17 @@ inline void add_kernel(const KernelTuple& tuple, LossArgs& args) {
   double least = HUGE_VAL, most = 0;
   for (int u = 0; u < count; ++u)
     if (weights.at(u) > 0) least = lesser(least, scales[u]), most = greater(most, scales[u]);
-  problem.kernel[problem.kernels++] = {family,    traits_of(family),
-                                       bandwidth, power,
-                                       offset,    expects_probabilities,
-                                       first,     count,
-                                       total,     least,
+  problem.kernel[problem.kernels++] = {family,
+                                       traits_of(family),
+                                       bandwidth,
+                                       live,
+                                       power,
+                                       offset,
+                                       expects_probabilities,
+                                       first,
+                                       count,
+                                       total,
+                                       least,
                                        most};
   for (int u = 0; u < count; ++u)
     args.component[problem.components++] = {1 / scales[u], weights.at(u) / total};

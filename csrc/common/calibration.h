@@ -270,6 +270,14 @@ DSTL_SHARED double total_loss(const KernelConstants<T>& constants, const Sums& s
          constants.coral_unit * greater(sums.coral, 0.0);
 }
 
+// A bandwidth that follows the data makes the MMD blind to the scale of z, the rows about their
+// mean. So its gradient is g, that for a fixed bandwidth, less the projection of g on z. Given
+// Σ g · z, this is the multiple of z to take away.
+template <class T>
+DSTL_SHARED T radial_factor(const LayerConstants<T>& layer, double along_z) {
+  return layer.scatter > 0 ? T(along_z / layer.scatter) : 0;
+}
+
 // Whether float32 has lost CORAL, because it is small beside its terms.
 DSTL_SHARED bool has_cancelled(int algorithm, const Sums& sums) {
   const double least = algorithm == COVARIANCES ? COVARIANCES_CANCELLATION : PAIRS_CANCELLATION;

@@ -34,6 +34,7 @@ struct Kernel {
   int family;
   FamilyTraits traits;
   double bandwidth;
+  bool live;  // whether gradient flows through a mean bandwidth
   double power, offset;
   bool expects_probabilities;
   int first, count;                // its span of the problem's components, widest first
@@ -49,6 +50,7 @@ struct Problem {
   Kernel kernel[MAX_LAYERS];
 
   DSTL_SHARED bool is_radial(int l) const { return l >= kernels || kernel[l].traits.is_radial; }
+  DSTL_SHARED bool is_live(int l) const { return l < kernels && kernel[l].live; }
 };
 
 struct Plan {

@@ -1,8 +1,10 @@
 // The passes over pairs of rows. Each finds the moments of the features, the constants that follow
 // from them, and then one reduction: the loss, the block sums, or the median.
+#include "cpu/covariance/narrow.h"
 #include "cpu/covariance/tiled.h"
 #include "cpu/entry_points.h"
 #include "cpu/pairs/blocks.h"
+#include "cpu/pairs/live_bandwidth.h"
 #include "cpu/pairs/median.h"
 #include "cpu/pairs/panels.h"
 #include "cpu/pairs/prepare/moments.h"
@@ -67,10 +69,17 @@ bool find_loss(const LossArgs& args, ThreadTeam team) {
     sums.add(sum_pairs(pass, scratch, rounding));
   } else if (plan.algorithm == DIFFERENCES) {
     sums.add(sum_ring(batch, constants, features, team, scratch));
+  } else if (features[0].width <= kMaxNarrowWidth) {
+    sums.add(sum_narrow_covariance(batch, constants, features[0], team, scratch));
   } else {
     sums.add(CovarianceSum<T>(batch, constants, features[0], team, scratch).run());
   }
   *static_cast<T*>(batch.loss) = T(total_loss(constants, sums));
+  for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
+    if (problem.is_live(l))
+      remove_radial_part(constants.layer[l], features[l],
+                         plan.algorithm == TILES && tiling.splits_features(batch, l), team,
+                         scratch);
 
   if (!plan.cancelled) return true;
   *plan.cancelled = has_cancelled(plan.algorithm, sums);

@@ -18,6 +18,7 @@ from ..backends.constants import MAX_LAYERS, RING_PAIRS
 from ..backends.interface import DTYPE_CODES, Backend, Features, Operands, Plan, Problem
 from ..backends.reference import REFERENCE
 from ..backends.selection import select
+from ..backends.torch_compat import concatenate
 from .inputs import PerRow
 from .problem import Setting
 
@@ -201,5 +202,5 @@ def _gather_rows(
         # The copy aligns the bytes for their dtype.
         parts = [shard[i].clone().view(x.dtype).view(-1, *x.shape[1:]) for shard in shards]
         parts[group.rank()] = _OwnRows.apply(x, group.size())
-        gathered.append(torch.cat(parts))
+        gathered.append(concatenate(parts))
     return gathered

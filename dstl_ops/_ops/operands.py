@@ -50,8 +50,8 @@ def weights_as_a_layer(
     """The same loss, in a form that gives W its gradient 2KW, a sum over each row of K.
 
     (WWᵀ)ᵢⱼ is a linear kernel on the rows of W. So those become the features of a second layer,
-    whose kernel multiplies K, and every pair weighs 1. Those weights do not sum to 0, so no back end
-    may take a constant from a product that has such a layer.
+    whose kernel multiplies K, and every pair weighs 1. Those weights do not sum to 0, so no back
+    end may take a constant from a product that has such a layer.
     """
     weights, bandwidths, n = operands.weights, operands.bandwidths, features[0].shape[0]
     assert weights is not None
@@ -86,6 +86,7 @@ def attach_bandwidths(
         if given is None:
             values.append(torch.zeros((), dtype=torch.float64, device=device))
             continue
+        given = given.reshape(())
         wide = given.to(device, torch.float64, non_blocking=given.is_cpu)
         values.append(torch.where(wide > 0, wide, math.nan).detach())
         if needs_derivative(given):

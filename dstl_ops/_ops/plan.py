@@ -17,7 +17,6 @@ from ..backends.constants import (
 )
 from ..backends.interface import Backend, Features, Operands, Plan, Problem, accumulation_dtype
 from ..backends.median import median_blocks
-from ..backends.reference.losses import centred
 from ..backends.torch_compat import matmul_format
 from .problem import terms_of
 
@@ -37,19 +36,15 @@ def evaluate(
     labels, probabilities = operands[:2]  # the other operands are our own, and contiguous
     if labels is not None and probabilities is not None:
         operands = Operands(labels.contiguous(), probabilities.contiguous(), *operands[2:])
-    is_live = False
     for kernel in problem.kernels:
-        is_live |= kernel.live
         if kernel.bandwidth == MEDIAN_BANDWIDTH:
             problem, operands = find_medians(backend, problem, features, operands)
 
     algorithm = _algorithm(backend, problem, features, operands)
     # Products would centre both terms by domain, and collapsed classes would make many pairs close.
-    if problem.coral_weight and problem.kernels and (is_live or algorithm != DIFFERENCES):
+    if problem.coral_weight and problem.kernels and algorithm != DIFFERENCES:
         terms = [evaluate(backend, x, features, operands, with_gradient) for x in terms_of(problem)]
         return [x.add_(y) for x, y in zip(*terms, strict=True)]
-    if is_live and with_gradient:
-        return _with_live_bandwidths(backend, problem, features, operands, algorithm)
 
     results = empty_results(features, with_gradient)
     precision, retry = _precisions(backend, problem, algorithm, features)
@@ -61,27 +56,6 @@ def evaluate(
     if not cancelled.is_cpu or cancelled.item():
         plan = Plan(algorithm, retry, cancelled, is_retry=True)
         backend.discrepancy(problem, plan, features, operands, results)
-    return results
-
-
-def _with_live_bandwidths(
-    backend: Backend, problem: Problem, features: Features, operands: Operands, algorithm: int
-) -> list[Tensor]:
-    """A bandwidth that follows the data makes the MMD blind to the scale of the centred rows z.
-
-    So the gradient is that for a fixed bandwidth, less its projection on z. Little of it may be
-    left, which rules out 16-bit products.
-    """
-    results = empty_results(features, True)
-    fixed = problem._replace(kernels=tuple([x._replace(live=False) for x in problem.kernels]))
-    plan = Plan(algorithm, FLOAT64 if features[0].dtype is float64 else FLOAT32)
-    backend.discrepancy(fixed, plan, features, operands, results)
-    for i in [2 * i for i, kernel in enumerate(problem.kernels) if kernel.live]:
-        z = centred(torch.cat(list(features[i : i + 2])).double())
-        gradients, norm = results[i + 1 : i + 3], z.square().sum()
-        z *= (torch.cat(gradients) * z).sum() / torch.where(norm > 0, norm, 1)
-        for gradient, part in zip(gradients, z.tensor_split([len(features[i])]), strict=True):
-            gradient.sub_(part)
     return results
 
 

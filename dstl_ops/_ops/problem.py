@@ -160,10 +160,10 @@ def _fixed_bandwidth(name: str, value: object) -> float:
         return positive(name, value)
     if not is_floats(value):
         raise not_floats(**{name: value})
-    if value.ndim != 0:
+    if value.shape not in ((), (1,)):  # FSDP2 takes no parameter without a dimension
         raise ValueError(
-            f"{name} must be a number or a 0-d tensor, but got the shape {list(value.shape)}. "
-            "Several bandwidths go into a kernel's scales"
+            f"{name} must be a number or a tensor of one, but got the shape "
+            f"{list(value.shape)}. Several bandwidths go into a kernel's scales"
         )
     return constants.TENSOR_BANDWIDTH
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from . import constants
 from .constants import DIFFERENCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
 from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
+from .torch_compat import is_capturing
 
 # A back end's methods, with one more argument in front: whether to use tensor cores.
 Discrepancy = Callable[[bool, Problem, Plan, Features, Operands, list[Tensor]], None]
@@ -126,13 +127,6 @@ def sample(count: int, width: int, device: torch.device) -> tuple[Features, Oper
     features = rows[:n].to(device), (1.5 * rows[n:] + 0.5).to(device)
     probabilities = 0.1 + 0.7 * torch.nn.functional.one_hot(labels[n:]).float()
     return features, Operands(labels[:n].to(device), probabilities.to(device))
-
-
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return bool(torch.cuda.is_current_stream_capturing())
 
 
 def find_fault(

@@ -12,7 +12,7 @@ from . import convlstm
 from .constants import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .convlstm import ConvLstmArgs, ConvLstmResults
 from .median import median_distance
-from .torch_compat import multiply_each, under_dispatch_mode, under_function_transform
+from .torch_compat import concatenate, multiply_each, under_dispatch_mode, under_function_transform
 
 DTYPE_CODES = {
     torch.float32: FLOAT32,
@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
     scales: tuple[float, ...]
     weights: tuple[float, ...]
     bandwidth: float  # or a code. The planner turns MEDIAN_BANDWIDTH into TENSOR_BANDWIDTH
-    live: bool = False  # whether gradient flows through a mean bandwidth, which the planner adds
+    live: bool = False  # whether gradient flows through a mean bandwidth
     power: float = 1.0  # the rational quadratic's alpha, or the polynomial's degree
     offset: float = 0.0  # the polynomial's constant term
     # Whether the layer's rows must be probabilities, and are checked as LMMD's are.
@@ -186,7 +186,7 @@ def reject_values(problem: Problem, features: Features, operands: Operands) -> N
         i = [kernel.expects_probabilities for kernel in problem.kernels].index(True)
         raise ValueError(
             "with two layers, jmmd's default bandwidth takes the second for probabilities, but "
-            f"{_worst_row(torch.cat([features[2 * i], features[2 * i + 1]]))}. If these are "
+            f"{_worst_row(concatenate(features[2 * i : 2 * i + 2]))}. If these are "
             "logits, pass logits.softmax(dim=1). For a hidden layer, pass kernel_num=5 and "
             "fix_sigma=None"
         )

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .torch_compat import concatenate
+
 # Up to this many rows, all pairs count.
 EXACT_ROWS = 2048
 # Past that, the rows are shuffled into blocks that hold about as many pairs as this many rows have.
@@ -13,7 +15,7 @@ MIN_BLOCK_ROWS, MAX_BLOCKS = 64, 1024
 
 def median_blocks(source: Tensor, target: Tensor) -> Tensor:
     """[blocks, rows, width]. The draw is fixed, and ignores the domain of a row."""
-    z = torch.cat([source, target]).detach()
+    z = concatenate([source, target]).detach()
     if len(z) <= EXACT_ROWS:
         return z[None]
     blocks = -(-(len(z) ** 2) // DRAWN_ROWS**2)

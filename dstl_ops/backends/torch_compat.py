@@ -4,7 +4,7 @@ Each saves microseconds, or has no public equivalent. If a release of torch drop
 gives the cautious answer, so calls stay right and only get slower.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -61,6 +61,22 @@ def only_under_vmap_or_grad() -> bool:
     return bool(kinds) and kinds <= {"Vmap", "Grad"}
 
 
+def has_values(x: Tensor) -> bool:
+    """Whether Python may read these values now, if it is willing to wait for their device."""
+    if torch.compiler.is_compiling() or under_dispatch_mode() or under_jit_trace():
+        return False
+    kinds = {transform.key().name for transform in _transforms() or ()}
+    is_plain = kinds <= {"Grad", "Jvp"} if kinds else not under_function_transform()
+    return is_plain and type(x) is Tensor and not x.is_meta and not is_capturing(x.device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
 def under_recording() -> bool:
     """Whether this call becomes a program that later runs on any tensors, with no new trace."""
     if torch.compiler.is_compiling():
@@ -80,6 +96,14 @@ def matmul_format(device: torch.device) -> str:
     precision = getattr(getattr(library, "matmul", None), "fp32_precision", None)
     older = {"high": "tf32", "medium": "bf16"}
     return precision or older.get(torch.get_float32_matmul_precision(), "ieee")
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """torch.cat, which under autocast refuses tensors of the other 16-bit dtype."""
+    if tensors[0].dtype.itemsize != 2:
+        return torch.cat(list(tensors))
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return torch.cat(list(tensors))
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

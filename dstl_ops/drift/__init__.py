@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._ops import checks, samples
-from .._ops.permutations import (
+from .._ops import checks
+from .._ops.resampling import samples, series
+from .._ops.resampling.permutations import (
     Bins,
     combined_p_value,
     cut_into_bins,
@@ -43,11 +44,14 @@ class Drift:
     """A score for each row of the batch, higher where it is less like the reference."""
     left_out: dict[Any, str]
     """The columns that were not tested, and why."""
+    block: int = 1
+    """The number of rows that moved together."""
 
     def __str__(self) -> str:
         shown = [(str(name), p) for name, p in self.columns.items()][:SHOWN]
         width = max([len("column"), *[len(name) for name, _ in shown]])
         lines = [f"p-value of no drift: {self.p_value:.3g}"]
+        lines += [f"tested as a series, in blocks of {self.block} rows"] * (self.block > 1)
         if shown:
             lines += [f"  {'column':{width}}  adjusted p-value"]
             lines += [f"  {name:{width}}  {p:.3g}" for name, p in shown]
@@ -90,8 +94,11 @@ class DriftMonitor:
         kernel_settings(kernel, 1)  # so that a mistake raises where it is made
         self._reference: Array | Table = read_reference(reference, LEAST_REFERENCE_ROWS)
         self._fit = self._fit_in_blocks(1)
-        first = self._fit.encoding.encode(self._reference.head(samples.NEIGHBOUR_ROWS))
-        self._may_be_series = samples.neighbours_are_alike(first)
+        encode = self._fit.encoding.encode
+        score = series.neighbour_score(encode(self._reference.head(series.NEIGHBOUR_ROWS)))
+        self._order = series.Order(score)
+        if score > series.FADED_SCORE:  # which spares most references a second encoding
+            self._order = series.order_of(encode(self._reference), score)
 
     @torch.no_grad()
     def _fit_in_blocks(self, block: int) -> _Fit:
@@ -115,19 +122,18 @@ class DriftMonitor:
                 f"{values.count} and {self._reference.count}"
             )
         fit = self._fit  # read once, since another thread may replace it
+        rows = fit.encoding.encode(values)
+        if block is None:
+            size = self._choose_block(rows)
         if fit.block != size:
             self._fit = fit = self._fit_in_blocks(size)
-        rows = fit.encoding.encode(values)
-        if block is None and self._may_be_series:
-            samples.warn_of_alike_neighbours("the reference")
-        if block is None and samples.neighbours_are_alike(rows):
-            samples.warn_of_alike_neighbours("the batch")
+            rows = fit.encoding.encode(values)
 
         generator = np.random.default_rng(self.seed)
         # Beside a small batch, further rows would add time and next to no power.
         used = size * max(HELD_OUT_ROWS // 2 // size, HELD_OUT_BLOCKS, 4 * len(rows) // size)
         held_out = fit.held_out[:used]
-        bins = cut_into_bins(len(held_out), len(rows), size, generator)
+        bins = cut_into_bins(len(held_out), len(rows), size, generator).without_gaps()
         labellings = torch.cat(list(draw_labellings(bins, self.permutations, generator)))
         in_batch, pooled = (~labellings).double(), torch.cat([held_out, rows])
         shifts, bounds, shares = self._joint_shifts(held_out, rows, bins, labellings)
@@ -149,13 +155,22 @@ class DriftMonitor:
             torch.cat([shares, other_shares]),
         )
         in_all = -torch.logaddexp(-scores, -fit.near_held_out.scores(rows))
-        return Drift(p_value, _adjusted_p_values(by_column), in_all, self._reference.left_out)
+        return Drift(p_value, _adjusted_p_values(by_column), in_all, self._reference.left_out, size)
+
+    def _choose_block(self, rows: Tensor) -> int:
+        score = series.neighbour_score(rows)
+        if not series.are_alike(self._order.score, score):
+            return 1
+        least_rows = min(len(rows), self._reference.count // 2)
+        block = series.choose_block(self._order, series.order_of(rows, score), least_rows // 2)
+        series.announce(block, least_rows, stacklevel=4)
+        return block
 
     def _joint_shifts(
         self, held_out: Tensor, rows: Tensor, bins: Bins, labellings: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each kernel's MMD² under each labelling, the bound on its rounding, and its weight."""
-        features, sizes = samples.widened_for_outliers([held_out, rows]), (len(held_out), len(rows))
+        features, sizes = samples.widened_for_outliers([held_out, rows]), bins.rows()
         sums, shares = kernel_sums(
             select(rows.device), kernel_settings(self.kernel, rows.shape[1]), features, bins
         )

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._ops import samples
+from .._ops.resampling import samples
 from ..backends.interface import accumulation_dtype
 
 Indices = NDArray[np.integer[Any]]
@@ -49,7 +49,7 @@ class Array:
         return Array(self.rows[:count])
 
     def read_batch(self, batch: Any) -> "Array":
-        if is_frame(batch):
+        if samples.is_frame(batch):
             raise TypeError("the batch is a frame, but the reference was not")
         rows = samples.as_rows("the batch", batch).flatten(1)
         if rows.shape[1] != self.rows.shape[1]:
@@ -140,7 +140,7 @@ class Table:
         return self._take(slice(count))
 
     def read_batch(self, batch: Any) -> "Table":
-        if not is_frame(batch):
+        if not samples.is_frame(batch):
             raise TypeError(f"the reference was a frame, but the batch is a {type(batch).__name__}")
         found, columns = _series_of(batch), {}
         for name, like in self.columns.items():
@@ -165,12 +165,8 @@ class Table:
         return encoding, encoding.encode(fitted), encoding.encode(self._take(held_out))
 
 
-def is_frame(values: Any) -> bool:
-    return hasattr(values, "columns")
-
-
 def read_reference(values: Any, least_rows: int) -> Array | Table:
-    rows = None if is_frame(values) else samples.as_rows("the reference", values).flatten(1)
+    rows = None if samples.is_frame(values) else samples.as_rows("the reference", values).flatten(1)
     if (count := len(values if rows is None else rows)) < least_rows:
         raise ValueError(f"the reference needs at least {least_rows} rows, but has {count}")
     if rows is not None:

@@ -27,8 +27,9 @@ struct Features {
   const Batch* batch;
   const FeaturePair* layer;
   Index width;
-  Centre<T> pooled;   // about the mean of all rows, or the origin for a kernel that is not radial
-  Centre<T> mean[2];  // of each domain, if there is a CORAL term
+  Centre<T> pooled;  // near the mean of all rows, or the origin for a kernel that is not radial
+  Centre<T> pooled_mean;  // that mean itself, if the bandwidth is live
+  Centre<T> mean[2];      // of each domain, if there is a CORAL term
 
   DSTL_SHARED const void* row(Index i) const {
     const Index bytes = layer->dtype >= DType::kFloat16 ? 2 : sizeof(T);

@@ -36,6 +36,7 @@ struct Call {
   Batch batch;
   Plan plan;
   int weighting, pairs, components;
+  unsigned live_layers;  // a bit for each whose gradient is wanted, and flows through its bandwidth
   T domain_weights[2][3];  // the rows of W for BY_DOMAIN
   T coral_weights[2];
   bool keeps_order;       // or else interleaves the rows
@@ -50,6 +51,7 @@ struct Call {
   SumsPack* sums_of_block;  // for finish_loss
 
   DSTL_DEVICE bool is_idle() const { return plan.is_retry && !*plan.cancelled; }
+  DSTL_DEVICE bool is_live(int l) const { return live_layers >> l & 1; }
 
   // The row at a position of the order in which gradients are summed. It alternates between the
   // domains, whose terms nearly cancel. A running sum thus stays small, and so does its rounding.

@@ -19,6 +19,8 @@ Call<T> start_call(const LossArgs& args, Arena& arena) {
   call.weighting = args.problem.weighting;
   call.pairs = args.problem.pairs;
   call.components = args.problem.components;
+  for (int l = 0; batch.wants_gradient() && l < batch.layers; ++l)
+    call.live_layers |= args.problem.is_live(l) << l;
   for (const Domain domain : {kSource, kTarget}) {
     for (int column = 0; column < domain_columns(call.pairs); ++column)
       call.domain_weights[domain][column] = T(domain_weight(batch, domain, column));

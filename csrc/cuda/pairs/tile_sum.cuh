@@ -7,6 +7,7 @@
 
 #include "cuda/pairs/differences/close.cuh"
 #include "cuda/pairs/forward.cuh"
+#include "cuda/pairs/gradient/live_bandwidth.cuh"
 #include "cuda/pairs/gradient/panel.cuh"
 #include "cuda/pairs/gradient/verdict.cuh"
 
@@ -67,7 +68,8 @@ class TileSum {
         terms_(arena.take<double>(call.batch.layers)),
         measuring_blocks_(stream.resident_blocks(
             ceil_div(call.batch.total_rows() * call.batch.layer[0].width, 8 * kThreads))),
-        measures_(arena.take<Measures>(measuring_blocks_)) {
+        measures_(arena.take<Measures>(measuring_blocks_)),
+        radial_(RadialParts::take(call, radial_blocks(call.batch, stream), arena)) {
     call.sums_of_block = arena.take<SumsPack>(finishing_blocks_);
   }
 
@@ -82,6 +84,7 @@ class TileSum {
                     panel, of_tiles_, terms_, written == 0);
       written = greater(written, panel.columns.end);
     });
+    launch_live_bandwidths(call, radial_, false, stream);
     // 16-bit products are judged even without a gradient.
     if constexpr (!F::kHasFullPrecision)
       for (int l = 0; call.plan.cancelled && l < call.batch.layers; ++l)
@@ -111,6 +114,7 @@ class TileSum {
   double* terms_;
   int measuring_blocks_;
   Measures* measures_;
+  RadialParts radial_;
 };
 
 }  // namespace dstl::cuda

@@ -16,11 +16,10 @@ from ..interface import (
     Operands,
     Problem,
     accumulation_dtype,
-    can_raise_on,
     reject_values,
 )
 from ..median import median_blocks, median_distance
-from ..torch_compat import under_function_transform
+from ..torch_compat import has_values, under_function_transform
 
 
 def _root(u: Tensor) -> Tensor:
@@ -126,7 +125,7 @@ class Layer:
         )
         self.stack = self.z = stack = torch.cat(list(domains)).double()
         self.factor: Tensor | float = 1.0
-        self.takes_products = True
+        self.takes_products, self.close_pairs = True, 0
         if not self.is_radial:
             self.bandwidth = self.z.new_full((), spec.bandwidth)
             return
@@ -155,21 +154,31 @@ class Layer:
         """Takes ‖x‖² + ‖y‖² − 2x·y where that is safe. Returns about how many values a pair needs.
 
         That form is many times as fast as differences, but is off by a rounding of the norms. A
-        smooth kernel as wide as the mean distance hides this. Any other must have no close pair.
+        smooth kernel as wide as the mean distance hides this. Under any other, the close pairs are
+        redone from their differences. All pairs are, if many are close or none can be looked at.
         """
-        spec, z = self.spec, self.z
+        spec, (rows, width) = self.spec, self.z.shape
         is_smooth = spec.family in (constants.GAUSSIAN, constants.RATIONAL_QUADRATIC)
         is_wide = spec.bandwidth == constants.MEAN_BANDWIDTH and min(spec.scales) > 1e-2
         if self.is_radial and not (is_smooth and is_wide):
-            self.takes_products = can_raise_on(z) and not any(
-                map(self._has_close_pair, row_blocks(len(z), 16))
-            )
-        return 4 * len(spec.scales) + (0 if self.takes_products else z.shape[1])
+            self.takes_products = has_values(self.z)
+            if self.takes_products:
+                with torch.no_grad():
+                    counts = [
+                        self._are_close(x, self._products(x)).sum() for x in row_blocks(rows, 16)
+                    ]
+                self.close_pairs = int(sum(counts))
+                self.takes_products = 8 * self.close_pairs < rows**2
+        differences = 4 * width * self.close_pairs // rows**2 if self.takes_products else width
+        return 4 * len(spec.scales) + differences
 
-    @torch.no_grad()
-    def _has_close_pair(self, rows: slice) -> bool:
-        limit = self.close_fraction * (self.norms[rows, None] + self.norms[rows.start :])
-        return bool((self.from_diagonal(rows) < limit).triu_(1).any())
+    def _products(self, rows: slice) -> Tensor:
+        norms = self.norms[rows, None] + self.norms[rows.start :]
+        return torch.addmm(norms, self.z[rows], self.z[rows.start :].T, alpha=-2).triu(1)
+
+    def _are_close(self, rows: slice, distances: Tensor) -> Tensor:
+        norms = self.norms.detach()
+        return (distances < self.close_fraction * (norms[rows, None] + norms[rows.start :])).triu(1)
 
     def between(self, i: Any, j: Any) -> Tensor:
         x, y = self.stack[i], self.stack[j]
@@ -182,8 +191,11 @@ class Layer:
             return -2 * self.z[rows] @ self.z[rest].T
         if not self.takes_products:
             return self.between((rows, None), rest)
-        norms = self.norms[rows, None] + self.norms[rest]
-        return torch.addmm(norms, self.z[rows], self.z[rest].T, alpha=-2).triu(1)
+        distances = self._products(rows)
+        if not self.close_pairs:
+            return distances
+        i, j = self._are_close(rows, distances).nonzero().unbind(1)
+        return distances.index_put((i, j), self.between(i + rows.start, j + rows.start))
 
     def terms(self, distances: Tensor) -> Iterator[tuple[float, Tensor]]:
         """The weight and f of each scale, the widest first."""

@@ -16,7 +16,7 @@ import triton
 from torch import Tensor
 
 from ..constants import FLOAT32, RING_PAIRS
-from ..first_use import TOLERANCES, find_fault, is_capturing
+from ..first_use import TOLERANCES, find_fault
 from ..interface import (
     Backend,
     Features,
@@ -27,6 +27,7 @@ from ..interface import (
     accumulation_dtype,
 )
 from ..reference import REFERENCE
+from ..torch_compat import is_capturing
 from . import blocks, gate, losses, trials
 
 IS_INTERPRETED = not isinstance(losses.finish, triton.JITFunction)

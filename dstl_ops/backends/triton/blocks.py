@@ -77,7 +77,7 @@ def sum_blocks(
         rows = torch.arange(top, min(top + PANEL_ROWS, height), device=starts.device)
         of_rows = sums.new_empty(scales, bins, len(rows))
         sum_rows_by_bin[len(rows) // TILE, bins, ceil_div(scales, SCALES)](
-            *layer, starts, of_rows, pitch, top, scales, spec.family, TILE, SLAB, SCALES
+            *layer[:5], starts, of_rows, pitch, top, scales, spec.family, TILE, SLAB, SCALES
         )
         is_in_bin = (starts[:-1, None] <= rows) & (rows < starts[1:, None])
         sums += is_in_bin.double() @ of_rows.mT

@@ -44,7 +44,7 @@ def _launch(purposes: list[tl.constexpr], *given: Tensor | None) -> None:
     sites = weight.new_empty(SITE_ROWS.value, batch * length)
     pool[programs, 4](gates, sites, *sizes, BLOCK)
     for purpose in purposes:
-        step[programs,](*tensors, sites, *sizes, weight.shape[2], purpose, BLOCK)
+        step[programs,](*tensors, sites, *sizes, weight.shape[2], purpose.value, BLOCK)
 
 
 @kernel

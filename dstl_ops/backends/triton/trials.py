@@ -17,7 +17,7 @@ ROWS, WIDTH = 137, 70
 def loss_key(problem: Problem, features: Features, operands: Operands) -> Hashable:
     """All that decides which kernels a loss runs. No size does."""
     kernels = [
-        (x.family, x.bandwidth == constants.TENSOR_BANDWIDTH, x.expects_probabilities)
+        (x.family, x.bandwidth == constants.TENSOR_BANDWIDTH, x.live, x.expects_probabilities)
         for x in problem.kernels
     ]
     dtypes = [x if x is None else x.dtype for x in (*features, *operands)]

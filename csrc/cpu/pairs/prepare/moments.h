@@ -116,6 +116,7 @@ void find_centres(const Features<T>& features, bool is_radial, Span columns,
     mean_square += pooled * pooled;
     set(features.pooled, k,
         is_radial ? near_the_rows(features, sampled, k, pooled) : Vector<double>{});
+    if (features.pooled_mean.rounded) set(features.pooled_mean, k, pooled);
     if (features.mean[kSource].rounded)
       set(features.mean[kSource], k, source), set(features.mean[kTarget], k, target);
   }
@@ -136,8 +137,12 @@ Moments find_moments(const Problem& problem, const Batch& batch, int l, bool spl
     return is_needed ? Centre<T>{scratch.take<T>(padded), scratch.take<T>(padded)} : Centre<T>{};
   };
   const bool has_coral = problem.coral_weight != 0, is_radial = problem.is_radial(l);
-  const Features<T> features = result = {
-      &batch, &batch.layer[l], width, centre(true), {centre(has_coral), centre(has_coral)}};
+  const Features<T> features = result = {&batch,
+                                         &batch.layer[l],
+                                         width,
+                                         centre(true),
+                                         centre(problem.is_live(l)),
+                                         {centre(has_coral), centre(has_coral)}};
 
   team = team.for_work(kPassOperations * rows.size() * width);
   const int copies = split_features ? 1 : team.threads;

@@ -87,7 +87,11 @@ class RowPairs {
   }
 
   // A thread takes a quad of features. If that leaves threads over, teams share out the partners.
-  DSTL_DEVICE void write_gradient(const KernelConstants<T>& constants, int l, bool adds) const {
+  // If `measures`, it returns its part of the product of z with the MMD's gradient, without the
+  // unit.
+  DSTL_DEVICE T write_gradient(const KernelConstants<T>& constants, int l, bool adds,
+                               bool measures = false) const {
+    T along_z = 0;
     const int quads = quads_of(l);
     const Team team = Team::covering(quads, team_threads());
     const int each =
@@ -98,7 +102,8 @@ class RowPairs {
       const int quad = first + team.rank();
       Quad<T> sum{};
       if (quad < quads && begin < partners_)
-        sum = sum_gradient(constants, l, 4 * quad, begin, lesser(begin + each, partners_));
+        sum = sum_gradient(constants, l, 4 * quad, begin, lesser(begin + each, partners_), measures,
+                           along_z);
       if (teams > 1) {
         __syncthreads();  // the last partial sums have been read
         if (team.index() < teams) memory_.partial[threadIdx.x] = sum;
@@ -110,6 +115,7 @@ class RowPairs {
       if (team.index() == 0 && quad < quads)
         call_.store_gradient(l, row_, 4 * quad, sum * constants.layer[l].gradient_unit, adds);
     }
+    return along_z;
   }
 
  private:
@@ -142,17 +148,19 @@ class RowPairs {
 
   // Over the partners from `begin` to `end`, and without the gradient's unit.
   DSTL_DEVICE Quad<T> sum_gradient(const KernelConstants<T>& constants, int l, int k, int begin,
-                                   int end) const {
+                                   int end, bool measures, T& along_z) const {
     const T scale = constants.layer[l].scale;
     Quad<T> sum{};
     with_rows<T>(call_.batch, l, [&](auto rows) {
       if (constants.has_mmd) {
         const Quad<T> own = constants.layer[l].is_radial ? rows(rows.row(row_), k) : Quad<T>{};
+        const Quad<T> z = measures ? call_.about_mean(l, kPooled, k, own) * scale : Quad<T>{};
         each_loaded<16 / sizeof(T)>(
             begin, end, 1, [&](int p) { return rows(rows.row(memory_.partner[p]), k); },
             [&](int p, const Quad<T>& other) {
               sum += (own - other) * scale * memory_.slot[l][p];
             });
+        along_z += dot(sum, z);
       }
 #pragma unroll 2
       for (int p = begin; constants.has_coral && p < end; ++p)

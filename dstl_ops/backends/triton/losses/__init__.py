@@ -13,9 +13,11 @@ from torch import Tensor, float64
 from ... import constants as shared
 from ...interface import Features, Operands, Plan, Problem
 from ...reference.losses import is_a_norm
+from ...torch_compat import concatenate
 from ..language import (
     block_range,
     from_bits,
+    inline,
     kernel,
     round_up,
     row_at,
@@ -31,12 +33,48 @@ from .prepare import CONSTANTS, INVERSE_BANDWIDTH, KERNEL_UNIT, SCALE, SCATTER, 
 PANEL_ROWS, SLAB, FINISHED_ROWS = 4096, 32, 8
 
 
+@inline
+def about_mean(
+    x: tl.tensor, means: tl.tensor, scale: tl.tensor, k: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
+    """z for these rows of x. The packed z will not do, since its centre was rounded."""
+    offsets = tl.load(x + k, is_real).to(tl.float64) - tl.load(means + k, is_real) * scale
+    return tl.where(is_real, offsets, 0.0)
+
+
+@kernel
+def measure_radial_part(
+    gradient: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    constants: tl.tensor,
+    radial_parts: tl.tensor,
+    pitch: tl.tensor,
+    count: tl.int32,
+    width: tl.int32,
+    rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Some rows' part of Σ g · z, for a live bandwidth: see csrc/common/calibration.h."""
+    position, scale = block_range(tl.program_id(0), rows), tl.load(constants + SCALE)
+    sums = tl.full((rows, block), 0, tl.float64)
+    for first in range(0, width, block):
+        k = first + tl.arange(0, block)[None, :] + 0 * position[:, None]
+        is_real = (position[:, None] < count) & (k < width)
+        z = about_mean(rows_of(x, position, pitch), means, scale, k, is_real)
+        sums += tl.load(rows_of(gradient, position, pitch) + k, is_real, 0.0) * z
+    tl.store(radial_parts + tl.program_id(0), tl.sum(sums))
+
+
 @kernel
 def finish(
     sums: tl.tensor,
     counted: tl.tensor,
     constants: tl.tensor,
     gradient: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    radial_parts: tl.tensor,
     loss: tl.tensor,
     of_source: tl.tensor,
     of_target: tl.tensor,
@@ -73,12 +111,18 @@ def finish(
         unit *= -4 * tl.load(own + SCALE) * tl.minimum(tl.load(own + INVERSE_BANDWIDTH), 1e200)
         position = block_range(tl.program_id(0), rows)
         out = stacked_rows(of_source, of_target, row_at(position, n, count), n, width)
+        if radial_parts is not None:
+            scatter = tl.load(own + SCATTER)
+            along_z = sum_array(radial_parts, tl.num_programs(0))
+            radial_factor = tl.where(scatter > 0, along_z / scatter, 0.0)
         for first in range(0, width, block):
-            k = first + tl.arange(0, block)[None, :]
+            k = first + tl.arange(0, block)[None, :] + 0 * position[:, None]
             is_real = (position[:, None] < count) & (k < width)
-            tl.store(
-                out + k, tl.load(rows_of(gradient, position, pitch) + k, is_real) * unit, is_real
-            )
+            found = tl.load(rows_of(gradient, position, pitch) + k, is_real).to(tl.float64)
+            if radial_parts is not None:
+                z = about_mean(rows_of(x, position, pitch), means, tl.load(own + SCALE), k, is_real)
+                found -= radial_factor * z
+            tl.store(out + k, found * unit, is_real)
 
 
 def mmd(
@@ -109,7 +153,7 @@ def mmd(
         down, across = (min(edge, height - first) // TILE for first in (top, left))
         for i, spec in enumerate(specs):
             pair_forward[across, down](
-                *layers[i], weights, panel, exact_tiles[i], sums, pitches[i], edge,
+                *layers[i][:5], weights, panel, exact_tiles[i], sums, pitches[i], edge,
                 len(spec.scales), n, count, columns, top, left, i, len(layers), spec.family,
                 problem.pairs == shared.DISTINCT_PAIRS, TILE, SLAB,
             )  # fmt: skip
@@ -123,12 +167,19 @@ def mmd(
     factor = problem.mmd_weight * math.prod(sum(spec.weights) for spec in specs)
     floor = 0.0 if is_a_norm(problem) and plan.ranks == 1 else -math.inf
     for i in range(len(layers) if outputs else 1):
-        own = outputs[2 * i : 2 * i + 2]
-        finish[height // FINISHED_ROWS if outputs else 1,](
-            sums, sums if counted is None else counted, constants, gradients[i], loss,
-            *(own or (None, None)), pitches[i], len(sums), 0 if counted is None else len(counted),
-            divisor, n, count, domains[i][0].shape[1], to_bits(factor), to_bits(floor),
-            i, len(layers), FINISHED_ROWS, 4 * TILE,
+        own, width = outputs[2 * i : 2 * i + 2], domains[i][0].shape[1]
+        programs, radial_parts = height // FINISHED_ROWS if outputs else 1, None
+        if outputs and specs[i].live:
+            radial_parts = sums.new_empty(programs)
+            measure_radial_part[programs,](
+                gradients[i], layers[i].x, layers[i].means, constants[i], radial_parts, pitches[i],
+                count, width, FINISHED_ROWS, 4 * TILE,
+            )  # fmt: skip
+        finish[programs,](
+            sums, sums if counted is None else counted, constants, gradients[i], layers[i].x,
+            layers[i].means, radial_parts, loss, *(own or (None, None)), pitches[i], len(sums),
+            0 if counted is None else len(counted), divisor, n, count, width, to_bits(factor),
+            to_bits(floor), i, len(layers), FINISHED_ROWS, 4 * TILE,
         )  # fmt: skip
 
 
@@ -143,6 +194,6 @@ def _weights(
     counted = None
     for pair, spec in zip(domains, problem.kernels, strict=True):
         if spec.expects_probabilities:
-            least = classes.find_likeliest(torch.cat(pair)).amin(0, keepdim=True)
+            least = classes.find_likeliest(concatenate(pair)).amin(0, keepdim=True)
             counted = torch.where(least == classes.INVALID.value, math.nan, 0.0).double()
     return operands.weights, counted, 1

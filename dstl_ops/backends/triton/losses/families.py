@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import constants as shared
+from ...interface import Kernel
 from ..language import inline, saturate
 
 GAUSSIAN, LAPLACE = map(tl.constexpr, (shared.GAUSSIAN, shared.LAPLACE))
@@ -120,17 +121,28 @@ def evaluate_kernel(
     return value, slope
 
 
+def component_table(spec: Kernel, device: torch.device) -> Tensor:
+    """A row for each scale, copied in each call.
+
+    Under mode="reduce-overhead", torch raises if a call keeps memory that it took on the device.
+    """
+    table = _table_on_host(spec.scales, spec.weights, spec.power, spec.offset, device.type != "cpu")
+    return table.to(device, non_blocking=True)
+
+
 @cache
-def component_table(
+def _table_on_host(
     scales: tuple[float, ...],
     weights: tuple[float, ...],
     power: float,
     offset: float,
-    device: torch.device,
+    is_pinned: bool,
 ) -> Tensor:
-    """A row for each scale. It is kept for good, since a CUDA graph may hold its address."""
+    """It is kept for good, since a CUDA graph may hold its address. A graph copies only from pinned
+    memory.
+    """
     shares = [weight / sum(weights) for weight in weights]
     rows = [
         (1 / x, share, share / x, power, offset) for x, share in zip(scales, shares, strict=True)
     ]
-    return torch.tensor(rows, dtype=torch.float64, device=device)
+    return torch.tensor(rows, dtype=torch.float64, device="cpu", pin_memory=is_pinned)

@@ -49,6 +49,7 @@ class Layer(NamedTuple):
     facts: Tensor  # each row's squared norm, and the distance below which its pairs are close
     constants: Tensor
     table: Tensor
+    means: Tensor
 
 
 @kernel
@@ -199,7 +200,8 @@ def prepare_layer(
         source.new_empty(height, 2 * pitch, dtype=float64 if dtype is float64 else torch.float16),
         source.new_empty(height, 2, dtype=dtype),
         constants,
-        component_table(spec.scales, spec.weights, spec.power, spec.offset, source.device),
+        component_table(spec, source.device),
+        means,
     )
     scales = [x for x, weight in zip(spec.scales, spec.weights, strict=True) if weight > 0]
     least_scale = math.inf if spec.family == shared.ENERGY else min(scales)

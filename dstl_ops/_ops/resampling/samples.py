@@ -1,20 +1,45 @@
 """The samples of a two-sample test: from what users hold to rows that can be trusted."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.interface import Features, accumulation_dtype
+from ...backends.interface import Features
+from ...backends.torch_compat import concatenate
 
 # The typical spread is judged from this many evenly spaced rows.
 SAMPLED_ROWS = 64
 # A value this many times as far out leaves the others too few of float32's digits.
 MAX_FLOAT32_OUTLIER = 1e3
-# Neighbours are compared in the first so many rows. By chance they pass this score once in 4,000.
-NEIGHBOUR_ROWS, MAX_NEIGHBOUR_SCORE = 1024, 3.5
+
+
+def is_frame(values: Any) -> bool:
+    return hasattr(values, "columns")
+
+
+def matched_by_name(source: Any, target: Any) -> tuple[Any, Any]:
+    """Two data frames, with the target's columns in the order of the source's."""
+    if not (is_frame(source) and is_frame(target)):
+        return source, target
+    # An Arrow table's `columns` are the values themselves.
+    names, others = (
+        list(x.column_names if hasattr(type(x), "column_names") else x.columns)
+        for x in (source, target)
+    )
+    if names == others:
+        return source, target
+    places = {name: i for i, name in enumerate(others)}
+    if len(places) < len(others) or len(set(names)) < len(names):
+        raise ValueError("the frames' columns cannot be matched by name, since a name comes twice")
+    if places.keys() != set(names):
+        raise ValueError(
+            "the frames must have the same columns, but only source has "
+            f"{[x for x in names if x not in places]} and only target has "
+            f"{[x for x in others if x not in set(names)]}. To match by position, pass arrays"
+        )
+    return source, np.asarray(target)[:, [places[name] for name in names]]
 
 
 def as_rows(name: str, values: Any) -> Tensor:
@@ -49,32 +74,12 @@ def widened_for_outliers(features: Features) -> Features:
     """In float64 if a few values lie so far out that float32 would lose the others' differences."""
     if features[0].dtype is torch.float64:
         return features
-    drawn = torch.cat([x[:: max(1, 2 * len(x) // SAMPLED_ROWS)] for x in features]).float()
+    drawn = concatenate([x[:: max(1, 2 * len(x) // SAMPLED_ROWS)] for x in features]).float()
     steps = drawn.diff(dim=0).abs_().amax(1)
     # An outlier spoils two steps, hence the quartile. It is NaN if the sampled rows are all equal.
     typical = steps.where(steps > 0, torch.nan).nanquantile(0.25, interpolation="lower")
-    ends = torch.stack([end(x, 0) for x in features for end in (torch.amin, torch.amax)])
+    ends = concatenate([end(x, 0, True) for x in features for end in (torch.amin, torch.amax)])
     farthest = (ends - drawn[0]).abs_().max()
     if farthest <= MAX_FLOAT32_OUTLIER * typical:
         return features
     return [x.double() for x in features]
-
-
-def neighbours_are_alike(rows: Tensor) -> bool:
-    """The score is the autocovariance at lag 1 over its own standard error, whatever the tails."""
-    z = rows[:NEIGHBOUR_ROWS].to(accumulation_dtype(rows.dtype))
-    z = z - z[0]  # so that a constant column gives exactly 0
-    z -= z.mean(0)
-    products = torch.linalg.vecdot(z[:-1], z[1:]).double()
-    return bool(products.sum() > MAX_NEIGHBOUR_SCORE * products.norm())
-
-
-def warn_of_alike_neighbours(name: str) -> None:
-    warnings.warn(
-        f"neighbouring rows of {name} are more alike than chance would make them. If they are "
-        "only sorted, that is harmless: pass block=1 to say that they are independent. If they "
-        "are a series, the p-value is too small: pass block=, a number of rows many times as "
-        "long as their dependence lasts",
-        RuntimeWarning,
-        stacklevel=4,
-    )

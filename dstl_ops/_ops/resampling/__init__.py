@@ -1,0 +1,1 @@
+"""The parts of a permutation test that `mmd_test` and the drift monitor share."""
