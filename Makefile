@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt dstl_ops/backends/constants.py $(NATIVE_SOURCES)
 
-.PHONY: demo test lint sanitize bench-warm bench bench-avx2 gpu
+.PHONY: demo test fuzz lint sanitize bench-warm bench bench-avx2 gpu
 
 # The install for the tests serves the demo too, if it is there.
 demo: $(or $(wildcard .venv/installed),.venv/installed-for-demo)
@@ -13,6 +13,11 @@ demo: $(or $(wildcard .venv/installed),.venv/installed-for-demo)
 # The workers share the cores, so a test gets more threads only by asking, and those do not spin.
 test: .venv/installed
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+# New seeds, on a GPU too if there is one. ONLY="--op lmmd --backend emulated" narrows the draw.
+fuzz: .venv/installed
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONPATH=tests $(BIN)/python -m fuzz \
+		$(if $(MINUTES),--seconds $$((60 * $(MINUTES)))) $(ONLY)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -20,14 +20,25 @@ def has_supported_compiler() -> bool:
     return sys.platform != "win32" and any(map(shutil.which, compilers))
 
 
+def can_compile(nvcc: str) -> bool:
+    """Before 13.2, for one, nvcc's headers contradict those of glibc 2.42."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "trial.cu").write_text("#include <cmath>\n__global__ void trial() {}\n")
+        trial = subprocess.run([nvcc, "-c", "trial.cu"], cwd=folder, capture_output=True, text=True)
+    if trial.returncode:
+        print(f"Passing over {nvcc}, which fails here: {trial.stderr:.400}", file=sys.stderr)
+    return trial.returncode == 0
+
+
 def find_nvcc() -> str | None:
-    """The machine's own, or else that of NVIDIA's wheels in the build environment."""
+    """The machine's own if it works, or else that of NVIDIA's wheels in the build environment."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     on_path = shutil.which(os.environ.get("CUDACXX", "nvcc"))
     in_toolkit = shutil.which("nvcc", path=toolkit)
     own = (in_toolkit or on_path) if "CUDA_HOME" in os.environ else (on_path or in_toolkit)
     wheels = os.pathsep.join(str(Path(x, "nvidia", "cu13", "bin")) for x in sys.path)
-    return own or shutil.which("nvcc", path=wheels)
+    found = filter(None, (own, shutil.which("nvcc", path=wheels)))
+    return next(filter(can_compile, map(os.path.abspath, found)), None)
 
 
 def driver_runs_cuda_13() -> bool:
@@ -42,9 +53,10 @@ def driver_runs_cuda_13() -> bool:
 CUDA_CHOICE = os.environ.get("DSTL_OPS_CUDA") if has_supported_compiler() else "0"
 NVCC = None if CUDA_CHOICE == "0" else find_nvcc()
 FETCHES_NVCC = CUDA_CHOICE != "0" and not NVCC and (CUDA_CHOICE == "1" or driver_runs_cuda_13())
-# One release of all, since ptxas refuses the PTX of a newer nvvm. Every driver for CUDA 13 runs it.
+# One release of all, since ptxas refuses the PTX of a newer nvvm. Every driver for CUDA 13 runs
+# its machine code.
 NVCC_WHEELS = [
-    f"nvidia-{part}==13.0.*"
+    f"nvidia-{part}==13.2.*"
     for part in ("cuda-nvcc", "cuda-runtime", "cuda-cccl", "cuda-crt", "nvvm")
 ]
 MODULES = (["_cpu", "_cuda"] if NVCC else ["_cpu"]) if has_supported_compiler() else []

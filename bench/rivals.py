@@ -31,14 +31,14 @@ def gram_distances(z: Tensor) -> Tensor:
     return torch.addmm(norms[:, None] + norms, z, z.T, alpha=-2)
 
 
-def bandwidth(z: Tensor) -> Tensor:
-    z = z.detach()
+def bandwidth(z: Tensor, detach: bool = True) -> Tensor:
+    z = z.detach() if detach else z
     return (z - z.mean(0)).square().sum() * (2 / (len(z) - 1))
 
 
-def gaussians(z: Tensor, distances: Distances) -> Tensor:
+def gaussians(z: Tensor, distances: Distances, detach_bandwidth: bool = True) -> Tensor:
     """The five kernels from one exponential, each being the square of the one before."""
-    term = total = torch.exp(distances(z) * (-0.25 / bandwidth(z)))
+    term = total = torch.exp(distances(z) * (-0.25 / bandwidth(z, detach_bandwidth)))
     for _ in range(4):
         term = term * term
         total = total + term
@@ -70,9 +70,11 @@ def lmmd(
     labels: Tensor,
     probs: Tensor,
     distances: Distances = gram_distances,
+    detach_bandwidth: bool = True,
 ) -> Tensor:
     weights = class_weights(labels, probs)
-    return (gaussians(torch.cat([source, target]), distances) * (weights @ weights.T)).sum()
+    kernel = gaussians(torch.cat([source, target]), distances, detach_bandwidth)
+    return (kernel * (weights @ weights.T)).sum()
 
 
 def mk_mmd(source: Tensor, target: Tensor, distances: Distances = gram_distances) -> Tensor:
@@ -108,6 +110,10 @@ def dual_coral(source: Tensor, target: Tensor) -> Tensor:
 
 def cor_mmd(source: Tensor, target: Tensor, distances: Distances = gram_distances) -> Tensor:
     return coral(source, target) + mk_mmd(source, target, distances)
+
+
+def dual_cor_mmd(source: Tensor, target: Tensor) -> Tensor:
+    return dual_coral(source, target) + mk_mmd(source, target)
 
 
 def _roots(z: Tensor) -> Tensor:

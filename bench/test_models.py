@@ -31,7 +31,7 @@ def with_plain_ops(step: Step, loss: Callable[..., Tensor], layer: Callable[...,
 
         def lmmd(*tensors: Tensor, **keywords: Any) -> Tensor:
             calls.append(keywords)
-            return loss(*tensors)
+            return loss(*tensors, detach_bandwidth=keywords["detach_bandwidth"])
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dstl_ops, "lmmd", lmmd)

@@ -60,7 +60,7 @@ def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
         for extra in op.extras(case):
             yield (
                 extra.name,
-                Contender(step(extra.function), extra.role, False, extra.is_comparable),
+                Contender(step(extra.function), extra.role, extra.compiles, extra.is_comparable),
             )
     if machine.GPU_PLAN:
         on_triton = dstl_ops.use_backend("triton")(step(op.ours))

@@ -28,7 +28,6 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300)
 settings.load_profile("quick")
 
 NATIVE = ["cpu-avx512", "cpu-avx2", "cpu-baseline", "emulated", "gpu-cuda"]

@@ -5,8 +5,31 @@ sets the tolerance where float32 cannot do better. It shares no code with dstl_o
 """
 
 import math
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
+
+_factors = ContextVar("factors", default=None)
+
+
+@contextmanager
+def without_cancelling(generator):
+    """Adds a loss's terms with one sign and random factors, which shows how large they are.
+
+    A mean bandwidth is then detached, since its gradient too can cancel the rest.
+    """
+    token = _factors.set(generator)
+    try:
+        yield
+    finally:
+        _factors.reset(token)
+
+
+def _shaken(terms, sign):
+    if (generator := _factors.get()) is None:
+        return terms
+    return terms * (sign * (1 + 2 * torch.rand(terms.shape, generator=generator)))
 
 
 def squared_distances(z):
@@ -30,7 +53,7 @@ def gram(z, kernel=None, **keywords):
     bandwidth = kernel.bandwidth
     if isinstance(bandwidth, str):
         distinct = distances.detach()[torch.ones_like(distances).triu(1) > 0]
-        bandwidth = getattr(distinct, bandwidth)() or distinct.mean()
+        bandwidth = getattr(distinct, bandwidth)() or distinct.mean() or 1
     function = {
         "Gaussian": lambda u: torch.exp(-u),
         "Laplace": lambda u: torch.exp(-root(u)),
@@ -46,7 +69,8 @@ def gaussians(
     distances, bandwidth = squared_distances(z), fix_sigma
     if fix_sigma is None:
         bandwidth = distances.sum() / (len(z) ** 2 - len(z))
-        bandwidth = bandwidth.detach() if detach_bandwidth else bandwidth
+        bandwidth = bandwidth.detach() if detach_bandwidth or _factors.get() else bandwidth
+        bandwidth = bandwidth + (bandwidth == 0)  # any serves if all rows are equal
     return sum(
         weight * torch.exp(-distances / (bandwidth * kernel_mul ** (u - kernel_num // 2)))
         for u, weight in enumerate(kernel_weights or [1] * kernel_num)
@@ -54,7 +78,7 @@ def gaussians(
 
 
 def blocks(kernel, n):
-    return kernel[:n, :n], kernel[n:, n:], kernel[:n, n:]
+    return _shaken(kernel[:n, :n], 1), _shaken(kernel[n:, n:], 1), _shaken(kernel[:n, n:], -1)
 
 
 def lmmd(source, target, labels, probs, classes="shared", **kernel):
@@ -115,6 +139,8 @@ def jmmd(sources, targets, estimator="biased", **kernel):
 
 def coral(source, target):
     difference = torch.cov(source.T) - torch.cov(target.T)
+    if _factors.get():  # the gradient's terms are the two covariances
+        difference = torch.cov(source.T) + torch.cov(target.T)
     return (difference**2).sum() / (4 * source.shape[1] ** 2)
 
 

@@ -1,6 +1,7 @@
 """What each of two ranks checks. test_ranks.py starts this under torchrun."""
 
 import copy
+import io
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -163,6 +164,19 @@ def a_copied_module_shares_its_group():
     assert copied.kernel_weights is not module[0].kernel_weights
     case = make("mk_mmd", 12, 9)
     assert copied(*shard(case, (5, 7))[0]) == case(*case.features)
+
+    def saved_and_loaded(module):
+        torch.save(module, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    assert copy.copy(copied).group is copied.group
+    twice = saved_and_loaded(saved_and_loaded(module))[0]
+    assert twice(*shard(case, (5, 7))[0]) == case(*case.features)
+    loaded = saved_and_loaded(dstl_ops.nn.MKMMDLoss(group=dist.new_group([0, 1])))
+    with pytest.raises(RuntimeError, match="saved with a process group"):
+        loaded(*case.features)
+    loaded.group = None
+    assert loaded(*case.features) == case(*case.features)
 
 
 # Several panels of pairs on any CPU.

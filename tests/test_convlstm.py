@@ -5,8 +5,6 @@ from functools import partial
 import pytest
 import torch
 from convlstm_oracle import assert_close_to_oracle, oracle_layer, outputs_and_gradients
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dstl_ops import use_backend
 from dstl_ops.nn import SAConvLSTM1d
@@ -36,34 +34,11 @@ def check(device, shape, hidden, taps, stride=1, roundings=1, **options):
     return assert_close_to_oracle(call, partial(oracle_layer, stride), inputs, device, roundings)
 
 
-@pytest.mark.parametrize("state", [False, True])
-@pytest.mark.parametrize(("steps", "taps", "stride"), [(3, 3, 1), (2, 4, 3), (1, 2, 1)])
-def test_values_and_gradients(device, steps, taps, stride, state):
-    check(device, (2, steps, 2, 19), 3, taps, stride, state=state)
-
-
-def test_float64(device):
-    check(device, (2, 2, 2, 19), 3, 5, state=True, dtype=torch.float64)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_halves(device, dtype):
     # One channel, since rounded gates can change which channel holds the max.
     found = check(device, (2, 2, 2, 19), 1, 3, state=True, dtype=dtype, roundings=4)
     assert {x.dtype for x in found} == {dtype}
-
-
-@pytest.mark.parametrize("backend_name", CPU)
-@given(
-    st.tuples(st.integers(1, 9), st.integers(1, 3), st.integers(1, 19), st.integers(1, 150)),
-    st.integers(1, 11),
-    st.integers(1, 21),
-    st.integers(1, 9),
-    st.booleans(),
-    st.sampled_from([torch.float32, torch.float64]),
-)
-def test_any_shape(device, shape, hidden, taps, stride, state, dtype):
-    check(device, shape, hidden, taps, stride, state=state, dtype=dtype)
 
 
 @pytest.mark.parametrize("backend_name", CPU)
@@ -109,13 +84,6 @@ def test_without_gradient_and_in_two_parts(device):
         rest, state = layer(frames[:, 1:], state)
     torch.testing.assert_close((torch.cat([first, rest], 1), state), (whole, last))
     assert all(x.is_contiguous() for x in (whole, *last))
-
-
-def test_last_cell_alone(device):
-    call, inputs = make((2, 2, 2, 9), 3, 3, dtype=torch.float64)
-    assert_close_to_oracle(
-        lambda *x: call(*x)[2:], lambda *x: oracle_layer(1, *x)[2:], inputs, device
-    )
 
 
 def test_keeps_at_most_half_of_what_autograd_would():

@@ -122,13 +122,6 @@ def test_one_panel_takes_six_launches(dry, op, shape):
     assert dry.queue.launches == 6
 
 
-@pytest.mark.parametrize("width", [1, 4, 17, 64, 80, 129, 132])
-@pytest.mark.parametrize("rows", [80, 230], ids=["small tiles", "large tiles"])
-def test_ragged_widths(choose, rows, width):
-    choose(EmulatedCudaBackend())
-    assert_accurate(make("lmmd", rows, rows - 19, width), "cpu")
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(13, 9, 8), (80, 61, 24)], ids=str)
 @pytest.mark.parametrize("variant", ["lmmd", "coral"])

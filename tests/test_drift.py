@@ -64,15 +64,24 @@ def test_the_level(kind):
     assert_holds_its_level([min(x.columns.values(), default=1) for x in found])
 
 
-def test_a_series_needs_its_block():
+def test_a_series_gets_a_block_and_keeps_the_level():
     rng, p_values = np.random.default_rng(0), []
     for seed in range(80):
         monitor, batch = DriftMonitor(series(rng, 1200), None, 99, seed), series(rng, 300)
-        p_values.append(monitor.test(batch, block=50).p_value)
+        with pytest.warns(RuntimeWarning, match="as in a series, so the test chose") as seen:
+            result = monitor.test(batch)
+        p_values.append(result.p_value)
     assert_holds_its_level(p_values)
-    with pytest.warns(RuntimeWarning, match="rows of the (reference|batch) are more alike") as seen:
-        monitor.test(batch)
-    assert len(seen) == 2
+    assert [x.filename for x in seen] == [__file__]
+    assert f"in blocks of {result.block} rows" in str(result)
+    assert outcome(monitor.test(batch, block=result.block)) == outcome(result)
+
+
+def test_a_sorted_reference_keeps_its_power():
+    rng = np.random.default_rng(0)
+    monitor = DriftMonitor(np.sort(rng.normal(size=3000)), seed=0)
+    with pytest.warns(RuntimeWarning, match="count as sorted"):
+        assert monitor.test(rng.normal(0.4, size=200)).p_value <= 0.01
 
 
 CHANGES = {

@@ -24,32 +24,8 @@ KERNELS = {
     "energy": Energy(),
     "polynomial": Polynomial(),
 }
-every_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 TILED = (80, 61, 21)
 both_paths = pytest.mark.parametrize("shape", [(13, 9, 7), TILED], ids=["small", "tiled"])
-
-
-@both_paths
-@every_kernel
-@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased"])
-def test_each_kernel(device, variant, kernel, shape):
-    assert_accurate(make(variant, *shape, kernel=kernel), device)
-
-
-@every_kernel
-def test_each_kernel_in_the_other_losses_and_in_float64(device, kernel):
-    for variant in ("mk_mmd-linear", "cor_mmd", "jmmd"):
-        assert_accurate(make(variant, kernel=kernel), device)
-    assert_accurate(make("mk_mmd", *TILED, dtype=torch.float64, kernel=kernel), device)
-
-
-@both_paths
-@pytest.mark.parametrize("estimator", ["biased", "unbiased", "linear"])
-def test_jmmd_estimators_and_a_kernel_per_layer(device, estimator, shape):
-    shape = shape[0], shape[0], shape[2]
-    assert_accurate(make("jmmd", *shape, estimator=estimator), device)
-    kernels = Laplace("median"), Polynomial(2, 0.5, 0.1)
-    assert_accurate(make("jmmd", *shape, estimator=estimator, kernel=kernels), device)
 
 
 @both_paths
@@ -136,16 +112,6 @@ def test_new_values_of_a_tensor_bandwidth_compile_nothing(device):
     assert counter.frame_count == 1
 
 
-@both_paths
-@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
-def test_row_weights(device, estimator, shape):
-    source_weights = torch.rand(shape[0], generator=torch.Generator().manual_seed(0)) ** 3
-    case = make("mk_mmd", *shape, estimator=estimator, source_weights=source_weights)
-    assert_accurate(case, device)
-    case.keywords["target_weights"] = torch.arange(shape[1]) % 3 > 0
-    assert_accurate(case, device)
-
-
 @pytest.mark.parametrize("backend_name", ["cpu-baseline", "emulated"])
 @given(
     repeats=st.lists(st.integers(0, 3), min_size=13, max_size=13).filter(any),
@@ -158,25 +124,6 @@ def test_a_whole_weight_is_as_many_copies_of_the_row(device, repeats, name):
         dstl_ops.mk_mmd(source, target, source_weights=repeats, kernel=kernel),
         dstl_ops.mk_mmd(source.repeat_interleave(repeats, 0), target, kernel=kernel),
     )
-
-
-@both_paths
-@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
-@pytest.mark.parametrize("name", ["gaussian", "energy"])
-def test_row_weights_can_be_learned(device, name, estimator, shape):
-    """A row of weight 0 gets its gradient too."""
-    case = make("mk_mmd", *shape)
-    weights = [torch.linspace(0, 1, rows) ** 2 for rows in shape[:2]]
-
-    def run(library, device, dtype):
-        leaves = [x.to(device, dtype).requires_grad_() for x in (*case.features, *weights)]
-        keywords = {"source_weights": leaves[2], "target_weights": leaves[3]}
-        loss = library.mk_mmd(*leaves[:2], estimator=estimator, kernel=KERNELS[name], **keywords)
-        return loss, *torch.autograd.grad(loss, leaves)
-
-    pairs = run(dstl_ops, device, torch.float32), run(oracle, "cpu", torch.float64)
-    for found, true in zip(*pairs, strict=True):
-        assert (found.cpu() - true).norm() <= 1e-4 * true.norm()
 
 
 @pytest.mark.parametrize("backend_name", ["reference", "cpu-baseline"])

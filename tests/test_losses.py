@@ -1,4 +1,4 @@
-"""Values and gradients of every loss on every back end, against the oracle."""
+"""The losses on every back end, in the cases that the fuzzer draws seldom or never."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from cases import KERNEL_VARIANTS, OPS, VARIANTS, Case, assert_accurate, clustered, collapsed, make
+from cases import OPS, VARIANTS, Case, assert_accurate, clustered, collapsed, make
 from conftest import NATIVE, find_backend
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,26 +15,9 @@ from hypothesis import strategies as st
 import dstl_ops
 from dstl_ops._ops import plan
 
-DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-
 # One shape for the kernels' paths for small batches, and one for their tiles.
 SMALL, TILED = (13, 9, 7), (150, 131, 21)
 both_paths = pytest.mark.parametrize("shape", [SMALL, TILED], ids=["small", "tiled"])
-
-
-@pytest.mark.parametrize(
-    "shape", [(2, 2, 1), (64, 20, 33), (3, 70, 150), (17, 16, 530), (190, 75, 300)], ids=str
-)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_shapes(device, variant, shape):
-    assert_accurate(make(variant, *shape), device)
-
-
-@both_paths
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("variant", [*OPS, "mk_mmd-linear"])
-def test_dtypes(device, variant, dtype, shape):
-    assert_accurate(make(variant, *shape, dtype=dtype), device)
 
 
 @pytest.mark.parametrize("backend_name", [*NATIVE, "interpreted", "gpu-triton"])
@@ -49,61 +32,9 @@ def test_large_coral(device, shape):
     assert_accurate(make("coral", *shape), device)
 
 
-@pytest.mark.parametrize(
-    "keywords",
-    [
-        {"kernel_mul": 3, "kernel_num": 4, "fix_sigma": 9},
-        {"kernel_mul": 0.5, "kernel_num": 4, "kernel_weights": [1, 0, 2, 0.25]},
-        {"kernel_num": 3, "kernel_weights": [3, 0.5, 1], "detach_bandwidth": False},
-        {"kernel_num": 1, "fix_sigma": 20.0, "detach_bandwidth": False},
-        {"kernel_num": 41},
-    ],
-    ids=["fixed", "falling", "weighted-live", "single", "long"],
-)
-@pytest.mark.parametrize("variant", KERNEL_VARIANTS)
-def test_kernel_keywords(device, variant, keywords):
-    assert_accurate(make(variant, **keywords), device)
-
-
-@both_paths
-@pytest.mark.parametrize("variant", KERNEL_VARIANTS)
-def test_live_bandwidth(device, variant, shape):
-    assert_accurate(make(variant, *shape, detach_bandwidth=False), device)
-
-
-@both_paths
-@pytest.mark.parametrize("layers", [1, 3])
-def test_jmmd_layers(device, layers, shape):
-    features = [x for i in range(layers) for x in make("mk_mmd", *shape[:2], 3 + 9 * i).features]
-    assert_accurate(Case("jmmd", features), device)
-    per_layer = {
-        "kernel_mul": (2.0, 3.0, 1.5),
-        "kernel_num": (2, 3, 1),
-        "fix_sigma": (None, 11.0, None),
-        "detach_bandwidth": (False, True, True),
-        "kernel_weights": (None, [1, 2, 3], [0.5]),
-    }
-    keywords = {name: values[:layers] for name, values in per_layer.items()}
-    assert_accurate(Case("jmmd", features, (), keywords), device)
-
-
 @pytest.mark.parametrize("alpha, beta", [(0, 1), (1, 0), (-2, 1e-3), (1e-6, -3)])
 def test_cor_mmd_factors(device, alpha, beta):
     assert_accurate(make("cor_mmd", alpha=alpha, beta=beta), device)
-
-
-@both_paths
-@pytest.mark.parametrize("classes", [1, 2, 300])
-@pytest.mark.parametrize("variant", ["lmmd", "lmmd-all"])
-def test_class_counts(device, variant, classes, shape):
-    assert_accurate(make(variant, *shape, classes=classes), device)
-
-
-@both_paths
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_far_from_the_origin(device, variant, shape):
-    keywords = {"fix_sigma": (None, 1.68)} if variant == "jmmd" else {}
-    assert_accurate(make(variant, *shape, **keywords).map(lambda x: x + 1000), device)
 
 
 @pytest.mark.parametrize("shape", [SMALL, TILED, (70, 61, 140)], ids=str)
@@ -128,13 +59,6 @@ def test_estimators_without_the_diagonal_keep_a_tiny_value(device, estimator, ro
     keywords = {"estimator": estimator, "kernel_num": 1, "fix_sigma": 1.1}
     loss, _ = assert_accurate(Case("mk_mmd", features, (), keywords), device)
     assert 0 < loss < 1e-28
-
-
-@pytest.mark.parametrize("shape", [(150, 131, 40), (90, 100, 300)], ids=str)
-@pytest.mark.parametrize("classes", [2, 12, 40])
-@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased", "jmmd"])
-def test_collapsed_classes_with_stragglers_and_duplicates(device, variant, classes, shape):
-    assert_accurate(collapsed(make(variant, *shape, classes=classes), classes), device)
 
 
 def test_clusters_that_differ_only_in_the_first_features(device):
@@ -190,18 +114,12 @@ def test_half_products_give_way_where_they_would_miss_their_bound(device, half_p
 
 
 @both_paths
-@pytest.mark.parametrize("spread", [0.1, 1e-2, 1e-4])
+@pytest.mark.parametrize("spread", [1e-2, 1e-4])
 @pytest.mark.parametrize("variant", ["lmmd", "mk_mmd", "jmmd"])
 def test_tight_clusters(device, variant, spread, shape):
     case = clustered(make(variant, *shape), spread)
     assert_accurate(case, device)
     assert_accurate(replace(case, keywords={"fix_sigma": shape[2] * spread**2}), device)
-
-
-@both_paths
-@pytest.mark.parametrize("variant", ["lmmd", "mk_mmd", "mk_mmd-unbiased", "mk_mmd-linear"])
-def test_small_fix_sigma(device, variant, shape):
-    assert_accurate(make(variant, *shape, fix_sigma=shape[2] / 150), device)
 
 
 @both_paths
@@ -354,20 +272,6 @@ def test_thread_counts(device, threads, variant, count):
     threads(count)
     shape = (150, 150, 400) if variant == "mk_mmd-linear" else (400, 290, 24)
     assert_accurate(make(variant, *shape), device)
-
-
-@given(
-    variant=st.sampled_from(list(VARIANTS)),
-    n=st.integers(2, 170),
-    m=st.integers(2, 170),
-    width=st.integers(1, 70),
-    classes=st.integers(1, 40),
-    spread=st.sampled_from([None, 0.3, 1e-3]),
-    seed=st.integers(0, 99),
-)
-def test_random_cases(device, variant, n, m, width, classes, spread, seed):
-    case = make(variant, n, m, width, classes, seed=seed)
-    assert_accurate(clustered(case, spread, seed) if spread else case, device)
 
 
 @given(variant=st.sampled_from(["mk_mmd", "jmmd", "coral", "cor_mmd"]), seed=st.integers(0, 999))

@@ -58,3 +58,13 @@ def test_a_keyword_may_change_between_steps():
 def test_a_class_count_is_not_taken_for_another_argument():
     with pytest.raises(TypeError, match="positional"):
         nn.LMMDLoss(10)
+
+
+def test_a_bandwidth_may_have_the_one_dimension_that_fsdp_demands():
+    features = make("mk_mmd").features
+    found = []
+    for shape in (), (1,):
+        module = dstl_ops.nn.MKMMDLoss(fix_sigma=torch.nn.Parameter(torch.full(shape, 9.0)))
+        (loss := module(*features)).backward()
+        found.append((loss, module.fix_sigma.grad.sum()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)

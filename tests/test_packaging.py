@@ -88,17 +88,17 @@ def test_without_a_compiler(sdist, tmp_path):
 def test_a_failed_cuda_build_is_an_error_that_names_the_way_out(sdist, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_HOME", raising=False)
     with pytest.raises(ChildProcessError, match="set DSTL_OPS_CUDA=0"):
-        install(sdist, tmp_path, DSTL_OPS_CUDA="1", CUDACXX=shutil.which("false"))
+        install(sdist, tmp_path, DSTL_OPS_CUDA="1", CUDACXX=shutil.which("true"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a driver would ask for them too")
 @pytest.mark.parametrize(
     "choice, nvcc, is_fetched",
-    [("1", "no-nvcc", True), ("1", "true", False), ("", "no-nvcc", False)],
+    [("1", "no-nvcc", True), ("1", "true", False), ("1", "false", True), ("", "no-nvcc", False)],
 )
 def test_nvidias_wheels_are_asked_for_only_if_needed(sdist, tmp_path, choice, nvcc, is_fetched):
     shutil.unpack_archive(sdist, tmp_path)
     ask = "from setuptools import build_meta; print(build_meta.get_requires_for_build_wheel())"
     variables = {"DSTL_OPS_CUDA": choice, "CUDACXX": nvcc, "CUDA_HOME": str(tmp_path)}
     done = python("-c", ask, cwd=next(tmp_path.iterdir()), **variables)
-    assert ("nvidia-cuda-nvcc==13.0.*" in done.stdout) == is_fetched
+    assert ("nvidia-cuda-nvcc==13.2.*" in done.stdout) == is_fetched

@@ -101,38 +101,6 @@ def test_gradcheck(device, op, route):
     )
 
 
-@on(FAST)
-def test_gradgradcheck(device, op, route):
-    call = make_smooth(op, device)
-    assert torch.autograd.gradgradcheck(route(call.as_function), call.leaves(), fast_mode=True)
-
-
-@on(KERNELS)
-def test_a_differentiable_backward_gives_the_same_gradient(device, op, route):
-    call = make(op, device)
-    assert_close(call.run(route(call.module), create_graph=True), call.run())
-
-
-@on(FAST)
-def test_forward_mode(device, op):
-    call = make_smooth(op, device)
-    modes = {"check_forward_ad": True, "check_backward_ad": False}
-    assert torch.autograd.gradcheck(call.as_function, call.leaves(), fast_mode=True, **modes)
-
-
-@on(FAST)
-def test_function_transforms(device, op):
-    call = make(op, device)
-    first, *rest = call.leaves()
-
-    def scalar(x):
-        return total(call.as_function(x, *rest))
-
-    variations = [first, 1.5 * first]
-    expected = torch.stack([torch.autograd.grad(scalar(x), x)[0] for x in variations])
-    assert_close(torch.vmap(torch.func.grad(scalar))(torch.stack(variations)), expected)
-
-
 @on(KERNELS)
 @every_loss
 def test_vmap_and_grad_take_the_kernels(device, op, monkeypatch):

@@ -13,7 +13,7 @@ from ranks import LOOPBACK
 from torch._subclasses import FakeTensorMode
 
 import dstl_ops
-from dstl_ops._ops import samples
+from dstl_ops._ops.resampling import samples
 from dstl_ops.backends.reference import REFERENCE
 
 

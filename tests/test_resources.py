@@ -89,6 +89,19 @@ with dstl_ops.use_backend("reference"):
     assert float(run(script)) < 400
 
 
+def test_a_repeated_row_costs_a_second_derivative_no_memory():
+    """The differences of all pairs would take 1,000 MB."""
+    script = """
+s, t = torch.randn(2, 256, 256)
+s[1] = s[0]
+def penalty():
+    loss = dstl_ops.mk_mmd(s.requires_grad_(), t, fix_sigma=500.0)
+    return torch.autograd.grad(loss, s, create_graph=True)[0].norm()
+print(growth(penalty))
+"""
+    assert float(run(script)) < 150
+
+
 @pytest.mark.parametrize(
     "large",
     [

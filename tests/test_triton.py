@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from emulation import interpreter
 from dstl_ops.backends import triton as package
 from dstl_ops.backends.triton import gate, losses
 from dstl_ops.backends.triton.losses import prepare, products
+from dstl_ops.backends.triton.losses.families import component_table
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton runs on the GPU here")
 CPU = torch.device("cpu")
@@ -179,6 +181,13 @@ def work(choose, monkeypatch):
 def test_the_papers_batch_takes_at_most_twelve_launches(work, op):
     make(op, 32, 32, 256).run()
     assert 0 < work.launches <= 12
+
+
+def test_no_table_is_kept_on_the_device():
+    """Under mode="reduce-overhead" torch raises over any such tensor that outlives its call."""
+    spec = dstl_ops.kernels.Laplace().describe(1)
+    kept = weakref.ref(component_table(spec, torch.device("meta")))
+    assert kept() is None
 
 
 @interpreted

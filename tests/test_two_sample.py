@@ -1,5 +1,6 @@
 """`mmd_test`: its sums on every back end, and its statistics."""
 
+import pickle
 import warnings
 from itertools import pairwise
 
@@ -13,7 +14,7 @@ from conftest import BACKENDS, find_backend
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
-from test_kernels import KERNELS
+from scipy.spatial.distance import pdist, squareform
 
 import dstl_ops
 from dstl_ops import mmd_test, two_sample
@@ -28,43 +29,41 @@ compiled = pytest.mark.parametrize("backend_name", [x for x in BACKENDS if x != 
 
 
 def labellings(n, m, permutations, seed, block=1):
-    """The orders of the rows that a test with this seed tries, the real one first."""
+    """The orders of the rows that a test with this seed tries, the real one first, and the number
+    of source rows in each. They lack the rows of any gaps.
+    """
     generator = np.random.default_rng(seed)
-    bins = cut_into_bins(n, m, block, generator)
-    drawn = torch.cat(list(draw_labellings(bins, permutations, generator)))[1:]
+    bins = cut_into_bins(n, m, block, generator).without_gaps()
+    drawn = torch.cat(list(draw_labellings(bins, permutations, generator)))
     marks = drawn.repeat_interleave(bins.starts.diff(), 1)
-    return [torch.arange(n + m), *(torch.cat([bins.order[x], bins.order[~x]]) for x in marks)]
+    return [torch.cat([bins.order[x], bins.order[~x]]) for x in marks], int(marks[0].sum())
 
 
-def true_statistics(source, target, kernel, orders):
+def true_statistics(source, target, kernel, orders, n):
     matrix = oracle.gram(torch.cat([source, target]).double(), kernel)
-    return torch.stack([oracle.estimate(matrix[i][:, i], len(source), "unbiased") for i in orders])
+    return torch.stack([oracle.estimate(matrix[i][:, i], n, "unbiased") for i in orders])
 
 
 def assert_matches_the_oracle(source, target, device, permutations=19, kernel=FIVE, block=1):
     keywords = {"permutations": permutations, "kernel": kernel, "block": block, "seed": 5}
     found = mmd_test(source.to(device), target.to(device), **keywords)
-    orders = labellings(len(source), len(target), permutations, 5, block)
-    true = true_statistics(source, target, kernel, orders)
+    n, m = len(source), len(target)
+    true = true_statistics(source, target, kernel, *labellings(n, m, permutations, 5, block))
+    statistic = true_statistics(source, target, kernel, [torch.arange(n + m)], n).item()
     spread = true[1:].std().item()
     precision = 1e-10 if source.dtype == torch.float64 else 1e-4
-    assert found.statistic == pytest.approx(true[0].item(), rel=precision, abs=precision * spread)
-    assert (found.null - true[1:]).abs().max() <= precision * spread
+    assert found.statistic == pytest.approx(statistic, rel=precision, abs=precision * spread)
+    if block == 1 and min(n, m) < 64 and n + m <= 128:  # where each bin is one row
+        assert (found.null - true[1:]).abs().max() <= precision * spread
     assert found.p_value == (1 + (true[1:] >= true[0] - 1e-12 * spread).sum().item()) / (
         1 + permutations
     )
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 1), (61, 90, 21), (33, 20, 300), (9, 300, 14)], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_sizes_and_dtypes(device, dtype, shape):
-    source, target = make("mk_mmd", *shape, dtype=dtype).features
+@pytest.mark.parametrize("shape", [(2, 3, 1), (71, 90, 21), (33, 20, 300), (9, 300, 14)], ids=str)
+def test_sizes(device, shape):
+    source, target = make("mk_mmd", *shape).features
     assert_matches_the_oracle(source, target + 0.01, device)
-
-
-@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_kernels(device, kernel):
-    assert_matches_the_oracle(*make("mk_mmd", 30, 41).features, device, kernel=kernel)
 
 
 def test_several_panels_and_steps(device, monkeypatch):
@@ -88,7 +87,7 @@ def test_several_kernels_get_the_soft_maximum_of_their_scores(device, kernel, wi
     kernels = kernel or [FIVE, *(Gaussian("median", (4.0**-i,)) for i in range(1, 8))]
     weights = torch.tensor([1.0] * 3 if kernel else [7.0] + [1.0] * 7)
     orders = labellings(70, 81, 99, 0)
-    true = torch.stack([true_statistics(source, target, x, orders) for x in kernels])
+    true = torch.stack([true_statistics(source, target, x, *orders) for x in kernels])
     scores = ((true - true.mean(1, True)) / true.std(1, False, True)).nan_to_num()
     if width == 40:  # where float32 holds nothing of the narrowest scales
         source, target = source.double(), target.double()
@@ -97,7 +96,6 @@ def test_several_kernels_get_the_soft_maximum_of_their_scores(device, kernel, wi
     found = mmd_test(source.to(device), target.to(device), kernel=kernel, permutations=99, seed=0)
     assert found.p_value == pytest.approx((scores >= scores[0]).double().mean().item(), abs=0.011)
     assert 0.01 < found.p_value < 1
-    torch.testing.assert_close(found.null, true[0, 1:], rtol=0, atol=1e-4 * true[0].std().item())
 
 
 @pytest.mark.parametrize("kernel", [None, Energy()], ids=["default", "energy"])
@@ -164,8 +162,8 @@ def test_bins_hold_every_row_once_and_never_mix_the_samples(n, m, block):
         for x, is_source in zip(rows, bins.is_source, strict=True)
     )
     assert len({len(x) for x in rows[: bins.moving]}) == 1
-    assert 4 <= bins.moving <= 128 and len(rows) <= bins.moving + 2
-    assert block == 1 or all((x.diff() == 1).all() for x in rows)
+    assert 4 <= bins.moving <= 128 and len(rows) <= bins.moving + 4
+    assert block == 1 or all((x.diff() == 1).all() for x in rows[: len(rows) - bins.gaps])
 
 
 def test_permutations_are_uniform():
@@ -202,44 +200,105 @@ def test_false_alarms_come_at_the_stated_level(name, sizes):
         assert excess > -3 or name in DISCRETE or sizes == (3, 4)
 
 
-def series(rng, rows, correlation):
-    return lfilter([1], [1, -correlation], rng.normal(size=(rows + 50, 2)), axis=0)[50:]
+def chance_threshold(source, target, rng):
+    """The 95% quantile of the default statistic over permutations of single rows."""
+    distances = pdist(np.concatenate([source, target]), "sqeuclidean")
+    distances /= np.median(distances)
+    gram = squareform(sum(np.exp(-distances / scale) for scale in (0.25, 0.5, 1, 2, 4)))
+    n, m = len(source), len(target)
+    a = np.array([rng.permutation(n + m) < n for _ in range(999)], float)
+    from_a, from_b = a @ gram, (1 - a) @ gram
+    within_a, within_b = (from_a * a).sum(1), (from_b * (1 - a)).sum(1)
+    between = (from_a * (1 - a)).sum(1)
+    return np.quantile(
+        within_a / (n * n - n) + within_b / (m * m - m) - 2 * between / (n * m), 0.95
+    )
 
 
-def test_blocks_keep_the_level_on_a_series():
+@pytest.mark.parametrize("sizes", [(800, 800), (60, 1500)], ids=str)
+@pytest.mark.parametrize("shift", [0, 0.2, 1.0])
+def test_the_null_is_that_of_permuting_rows(sizes, shift):
     rng = np.random.default_rng(0)
-    pairs = [(series(rng, 600, 0.5), series(rng, 500, 0.5)) for _ in range(100)]
-    for block, alarms in (1, range(30, 101)), (30, range(12)):
-        p = [mmd_test(*x, block=block, permutations=39, seed=0).p_value for x in pairs]
-        assert sum(x <= 0.05 for x in p) in alarms
+    source, target = rng.normal(size=(sizes[0], 20)), rng.normal(shift, size=(sizes[1], 20))
+    found = mmd_test(source, target, seed=0).null.quantile(0.95).item()
+    assert 1 / 1.5 < found / chance_threshold(source, target, rng) < 1.5
 
 
-def test_neighbours_that_are_alike_get_a_warning_and_others_none():
+def series(rng, rows, correlation, width=2):
+    return lfilter([1], [1, -correlation], rng.normal(size=(rows + 50, width)), axis=0)[50:]
+
+
+@pytest.mark.filterwarnings("ignore:neighbouring rows")
+@pytest.mark.parametrize("correlation, width", [(0.5, 1), (0.9, 2), (0.9, 20)])
+def test_a_series_keeps_the_level_and_some_power(correlation, width):
     rng = np.random.default_rng(0)
-    with pytest.warns(
-        RuntimeWarning, match="rows of target are more alike.*sorted.*series"
-    ) as seen:
-        mmd_test(rng.normal(size=(100, 2)), series(rng, 100, 0.5))
+    pairs = [
+        [series(rng, x, correlation, width).astype("f4") for x in (600, 500)] for _ in range(200)
+    ]
+
+    def alarms(pairs, **keywords):
+        found = [mmd_test(*x, permutations=39, seed=i, **keywords) for i, x in enumerate(pairs)]
+        return np.mean([x.p_value <= 0.05 for x in found])
+
+    assert alarms(pairs) <= 0.08
+    assert alarms(pairs[:30], block=1) > 0.2
+    assert alarms([(x, y + 1.5 * y.std()) for x, y in pairs[:30]]) > 0.7
+
+
+def test_the_chosen_block_is_announced_and_can_be_given():
+    rng = np.random.default_rng(0)
+    samples = rng.normal(size=(700, 8)), rng.normal(size=(700, 8))
+    samples[1][:, 3:4] = series(rng, 700, 0.7, 1)
+    with pytest.warns(RuntimeWarning, match="as in a series, so the test chose") as seen:
+        found = mmd_test(*samples, seed=0)
     assert [x.filename for x in seen] == [__file__]
+    assert found.block > 1 and f"block={found.block}." in str(seen[0].message)
+    statistic, p_value, null = mmd_test(*samples, block=found.block, seed=0)
+    assert (statistic, p_value) == found[:2] and torch.equal(null, found.null)
+    assert pickle.loads(pickle.dumps(found)).block == found.block
+
+
+def test_independent_rows_get_no_block():
+    rng = np.random.default_rng(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for draw in (CONTINUOUS | DISCRETE).values():
             for _ in range(10):
-                mmd_test(draw(rng, 200), draw(rng, 50), permutations=1)
-        mmd_test(np.full(300, 0.1), np.full(200, 0.1))
+                assert mmd_test(draw(rng, 200), draw(rng, 50), permutations=1).block == 1
+        assert mmd_test(np.full(300, 0.1), np.full(200, 0.1)).block == 1
 
 
-def test_sorted_rows_lose_no_power():
+CENTRES = np.random.default_rng(1).normal(size=(10, 20))
+SORTED = {
+    "values": lambda rng: np.sort(rng.normal(size=600)),
+    "heavy tails": lambda rng: np.sort(rng.lognormal(size=600)),
+    "one column": lambda rng: (x := rng.normal(size=(600, 20)))[x[:, 5].argsort()],
+    "two classes": lambda rng: rng.normal(CENTRES[np.sort(rng.integers(2, size=600))]),
+    "ten classes": lambda rng: rng.normal(CENTRES[np.sort(rng.integers(10, size=600))]),
+}
+
+
+@pytest.mark.parametrize("name", SORTED)
+def test_sorted_rows_lose_no_power(name):
     rng = np.random.default_rng(0)
-    pairs = [(rng.normal(size=300), rng.normal(0.25, size=300)) for _ in range(60)]
-    mixed, in_order = (
-        sum(
-            mmd_test(*map(arrange, x), block=1, permutations=99, seed=i).p_value <= 0.05
-            for i, x in enumerate(pairs)
-        )
-        for arrange in (np.asarray, np.sort)
+    for seed in range(5):
+        with pytest.warns(RuntimeWarning, match="count as sorted"):
+            found = mmd_test(SORTED[name](rng), SORTED[name](rng) + 0.3, seed=seed)
+        assert found.block == 1 and found.p_value <= 0.05
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_frames_are_matched_by_name(library):
+    frame = pytest.importorskip(library).DataFrame
+    rng = np.random.default_rng(0)
+    source, target = (
+        dict(zip("abc", rng.normal([[0], [5], [9]], size=(3, 80)), strict=True)) for _ in range(2)
     )
-    assert 30 < mixed <= in_order + 5
+    expected = mmd_test(frame(source), frame(target), seed=0)
+    assert mmd_test(frame(source), frame({x: target[x] for x in "cab"}), seed=0)[:2] == expected[:2]
+    assert expected.p_value > 0.05
+    with pytest.raises(ValueError, match=r"only source has \['c'\] and only target has \['d'\]"):
+        mmd_test(frame(source), frame(dict(zip("abd", target.values(), strict=True))))
 
 
 def test_the_default_sees_a_local_change_that_its_statistic_misses():

@@ -10,6 +10,7 @@ DEFAULT_FILE = Path(__file__).resolve().parents[2] / "build" / "bench.jsonl"
 
 OURS, SPREAD_OUT, IN_COMPILE = "dstl_ops", "dstl_ops, spread out", "dstl_ops in compile"
 ON_TRITON, ONE_RANK, TWO_RANKS = "dstl_ops on Triton", "one rank", "two ranks"
+DETACHED = "dstl_ops, detached"
 
 # The speed-up is over the fastest "rival". Any "other" is only shown.
 Role = Literal["ours", "rival", "other"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import TypeVar
 
-from .results import IN_COMPILE, ONE_RANK, OURS, SPREAD_OUT, TWO_RANKS, Row, Timing
+from .results import DETACHED, IN_COMPILE, ONE_RANK, OURS, SPREAD_OUT, TWO_RANKS, Row, Timing
 
 Key = TypeVar("Key", bound=Hashable)
 Cells = dict[str, str]  # by heading
@@ -82,6 +82,7 @@ def own_ratios(rows: Sequence[Row]) -> str:
     """Our time over our own time, on another input or with another way to call."""
     comparisons = {
         "collapsed or an outlier, over spread out": (OURS, SPREAD_OUT),
+        "a live bandwidth over a detached one": (OURS, DETACHED),
         "one call over its terms apart": (OURS, "terms apart"),
         "inside torch.compile over eager": (IN_COMPILE, OURS),
         "one rank over two ranks": (ONE_RANK, TWO_RANKS),

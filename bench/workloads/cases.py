@@ -76,6 +76,7 @@ KERNELS = [
 ]
 # Calls off the usual path, each against the same call of the eager form.
 CORNERS = ["vmap", "learnt row weights", "second derivative", "reference back end"]
+LIVE = "live bandwidth"  # lmmd with detach_bandwidth=False
 STEP, LAYER = "sa_convlstm_step", "SAConvLSTM1d"
 
 TRAINED = [(rows, rows, 256) for rows in (32, 128, 320, 768)]
@@ -141,6 +142,8 @@ def _cpu_cases() -> Iterator[Case]:
     for shape in TRAINED[0], TRAINED[1], TRAINED[-1]:
         yield from (Case(op, shape, "trained", rank=REST) for op in CORNERS)
         yield Case("mk_mmd", shape, "outlier", rank=REST)
+        yield Case(LIVE, shape, "trained")
+    yield Case("coral", (50_000, 50_000, 3), "narrow")
     yield Case("cor_mmd", (500, 500, 300), "collapsed", classes=2)
     for op, shape in ("lmmd", (200, 150, 300)), (STEP, (48, 24, 100)):
         for setting in OTHER_SETTINGS:
@@ -168,6 +171,7 @@ def _gpu_cases() -> Iterator[Case]:
     for setting in PRECISIONS:
         yield Case("lmmd", LARGEST, setting=setting)
     yield AT_SCALE
+    yield from (Case(LIVE, shape, "trained") for shape in (small, large))
     yield Case("lmmd", small, "trained", "TF32", rank=REST)
     yield Case("lmmd", small, "trained", "bfloat16", rank=REST)
     for op in "coral", "cor_mmd":

@@ -11,7 +11,8 @@ import peers
 import rivals
 import torch
 from harness.machine import DEVICE
-from harness.results import Role
+from harness.race import compiled
+from harness.results import DETACHED, Role
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -19,7 +20,7 @@ import dstl_ops
 from dstl_ops import kernels
 
 from . import features
-from .cases import CORNERS, KERNELS, LAYER, LOSSES, SETTINGS, STEP, Case
+from .cases import CORNERS, KERNELS, LAYER, LIVE, LOSSES, SETTINGS, STEP, Case
 
 Function = Callable[..., Any]
 
@@ -71,6 +72,7 @@ class Extra(NamedTuple):
     function: Function
     role: Role
     is_comparable: bool = True
+    compiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _loss_call(case: Case) -> Call:
         return Call(
             [[source, source_probs.requires_grad_()], [target, target_probs.requires_grad_()]]
         )
-    return Call([source, target, *([labels, target_probs] if case.op == "lmmd" else [])])
+    return Call([source, target, *([labels, target_probs] if case.op in ("lmmd", LIVE) else [])])
 
 
 def _describe_loss(case: Case) -> str:
@@ -128,8 +130,10 @@ def _loss_extras(case: Case) -> Iterator[Extra]:
     op, rows, width = case.op, sum(case.shape[:2]), case.shape[2]
     if op in ("lmmd", "mk_mmd"):
         yield Extra("hand gradient", rivals.hand_gradient, "rival")
-    if op == "coral" and rows <= 2 * width:
-        yield Extra("dual form", rivals.dual_coral, "rival")
+    if op in ("coral", "cor_mmd") and rows <= 2 * width:
+        dual = getattr(rivals, f"dual_{op}")
+        yield Extra("dual form", dual, "rival")
+        yield Extra("dual form, compiled", compiled(dual), "rival", compiles=True)
     if case.setting != "float32" or case.inputs == "untuned":
         return
     if op != "coral" and rows**2 * width <= MOST_DIFFERENCES:
@@ -228,6 +232,14 @@ def _describe_sizes(template: str, case: Case) -> str:
 OPS = {
     **{name: _loss(name) for name in LOSSES},
     **dict(zip(KERNELS, _KERNEL_OPS, strict=True)),
+    LIVE: Op(
+        partial(dstl_ops.lmmd, detach_bandwidth=False),
+        partial(rivals.lmmd, detach_bandwidth=False),
+        _loss_call,
+        _describe_loss,
+        _loss_work,
+        lambda case: iter([Extra(DETACHED, dstl_ops.lmmd, "ours", is_comparable=False)]),
+    ),
     **dict(zip(CORNERS, _CORNER_OPS, strict=True)),
     STEP: Op(
         dstl_ops.sa_convlstm_step,

@@ -93,6 +93,9 @@ def attach_bandwidths(
             # torch.compile refuses a second derivative only if backward reads the tensor itself.
             excess = (values[-1] / (given if given.device == device else wide)).sqrt() - 1
             own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
-            centre = own[0].detach().mean(0)  # any point serves, and a near one does not cancel
+            # Any point serves as the centre, and one near the rows does not cancel. This median of
+            # three stays there, where an outlier would drag the mean away.
+            a, b, c = own[0][0].detach(), own[1][0].detach(), own[1][-1].detach()
+            centre = torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
             features[2 * layer : 2 * layer + 2] = [x + (x - centre) * excess for x in own]
     return features, torch.stack(values)

@@ -41,4 +41,6 @@ def median_distance(blocks: Tensor) -> Tensor:
     distances.masked_fill_(distances < norms.mul_(64 * torch.finfo(z.dtype).eps), 0)
     i, j = torch.triu_indices(z.shape[1], z.shape[1], 1, device=z.device)
     pairs = distances[:, i, j].flatten()
-    return pairs.median() if pairs.is_cpu else pairs.sort().values[(len(pairs) - 1) // 2]
+    # ONNX has no median, and on a GPU it is slower than a sort.
+    is_quick = pairs.is_cpu and not torch.compiler.is_compiling()
+    return pairs.median() if is_quick else pairs.sort().values[(len(pairs) - 1) // 2]

@@ -20,6 +20,7 @@ from dstl_ops.backends.native.cuda import CudaBackend
 ROOT = Path(__file__).resolve().parents[2]
 ONE_AT_A_TIME = threading.Lock()  # the emulated GPU is global
 GUARD = 512  # bytes on either side of an allocation
+STALE = 0x4B  # as bytes, these make a large finite float of any dtype, where 255 makes NaN
 
 
 @cache
@@ -78,8 +79,11 @@ class EmulatedCudaBackend(CudaBackend):
         return nullcontext()
 
     def allocate(self, size):
-        # NaN as any float, so that reading what no kernel wrote shows in the result.
         memory = torch.full((GUARD + size + GUARD,), 255, dtype=torch.uint8, device="cpu")
+        # Reading what no kernel wrote must show. A comparison can swallow NaN, but then the two
+        # runs differ.
+        if self.queue.falling:
+            memory[GUARD : GUARD + size] = STALE
         self.guards += memory[:GUARD], memory[GUARD + size :]
         return memory[GUARD:]
 

@@ -68,7 +68,7 @@ JOINT = (
 CALLS = {
     "lmmd": lambda: loss(width=256, **CLASSES),
     "narrow": lambda: loss(width=3, **CLASSES),
-    "half": lambda: loss((kernel(codes.RATIONAL_QUADRATIC),), dtype=torch.bfloat16),
+    "half": lambda: loss((kernel(codes.RATIONAL_QUADRATIC, live=True),), dtype=torch.bfloat16),
     "float64": lambda: loss((kernel(codes.ENERGY),), dtype=torch.float64),
     "test": two_sample_test,
     "jmmd": lambda: loss(

@@ -1,4 +1,4 @@
-"""What version 0.1.0 saved still opens, and gives the same numbers. See saved/make.py."""
+"""What each released version saved still opens, and gives the same numbers. See saved/make.py."""
 
 import csv
 import tarfile
@@ -13,9 +13,18 @@ OPTIONS = {"steps": 12, "pretrain_steps": 12, "window": 1024, "stride": 512, "ba
 ROUNDING = 1e-4
 
 
+VERSIONS = ["v0.1.0", "875bd09", "a629d25"]
+SWEPT = "sweep/1_to_11/orders_on_spectra/seed_0"
+
+
+@pytest.fixture(params=VERSIONS)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def saved(tmp_path):
-    with tarfile.open(Path(__file__).parent / "saved" / "v0.1.0.tar.xz") as archive:
+def saved(tmp_path, version):
+    with tarfile.open(Path(__file__).parent / "saved" / f"{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
 
@@ -25,10 +34,10 @@ def rows(path):
 
 
 @pytest.mark.parametrize(
-    "run",
+    "version, run",
     [
-        *(f"runs/{method}" for method in ("orders", "lmmd", "dstln", "commda")),
-        "sweep/1_to_11/orders_on_spectra/seed_0",
+        *(("v0.1.0", f"runs/{method}") for method in ("orders", "lmmd", "dstln", "commda")),
+        *((version, SWEPT) for version in VERSIONS),
     ],
 )
 def test_a_model_gives_the_same_probabilities(saved, run):
@@ -39,6 +48,16 @@ def test_a_model_gives_the_same_probabilities(saved, run):
     confidences = [window.confidence for d in diagnoses for window in d.windows]
     expected = [float(row["confidence"]) for row in rows(saved / run / "windows.csv")]
     assert confidences == pytest.approx(expected, abs=ROUNDING)
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_model_for_another_machine_gives_the_same_diagnosis(saved):
+    known = {"sample_rate": 51_200, "rpm": 2100, "bpfo": 7.30093, "bpfi": 9.69907, "bsf": 3.421104}
+    (found,) = dstl_models.predict(saved / "runs/geometry", saved / "runs/inner.mat", **known)
+    (row,) = [x for x in rows(saved / "runs/geometry/predictions.csv") if x["label"] == "inner"]
+    expected = {name[2:]: float(p) for name, p in row.items() if name.startswith("p_")}
+    assert found.probabilities == pytest.approx(expected, abs=ROUNDING)
+    assert found.verdict == row["verdict"] == "inner"
 
 
 def resume(saved, runs=1):

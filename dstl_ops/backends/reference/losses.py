@@ -131,7 +131,7 @@ class Layer:
             return
         unit: Tensor | float = 1.0
         if dtype is torch.float64:  # whose powers could leave its range
-            spread = (stack - stack[0]).detach().abs().amax()
+            spread = (stack - stack[0]).detach().abs().max()
             unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
             self.stack = stack / unit  # a power of two rounds nothing
         self.z = centred(self.stack)

@@ -126,7 +126,9 @@ def component_table(spec: Kernel, device: torch.device) -> Tensor:
 
     Under mode="reduce-overhead", torch raises if a call keeps memory that it took on the device.
     """
-    table = _table_on_host(spec.scales, spec.weights, spec.power, spec.offset, device.type != "cpu")
+    table = _table_on_host(
+        spec.scales, spec.weights, spec.power, spec.offset, device.type == "cuda"
+    )
     return table.to(device, non_blocking=True)
 
 

@@ -1,0 +1,331 @@
+"""For each op, a function that draws a call of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import cases
+import oracle
+import torch
+from convlstm_oracle import oracle_layer, oracle_step
+
+import dstl_ops
+from dstl_ops import kernels
+from dstl_ops.backends import constants, selection
+from dstl_ops.backends.interface import Operands, Plan, Problem
+
+from . import data
+
+
+@dataclass
+class Trial:
+    """`ours` and `oracle` take the inputs, and return a tuple of tensors."""
+
+    kind: str  # "loss", "cell" or "sums", whose bounds judge.py has
+    ours: Callable
+    oracle: Callable
+    inputs: list
+    groups: dict  # by name, the indices of inputs whose gradients are judged together
+    notes: list
+    kernel_size: Callable = lambda: 0  # the k of docs/behaviour.md
+    products: int = 0  # N²d, if the call may multiply in 16 bits
+    roundings: int = 1  # to the inputs' dtype, one after another
+    follows_autocast: bool = False  # whether it then computes in autocast's dtype
+
+    def __str__(self):
+        shapes = (f"{str(x.dtype)[6:]}{list(x.shape)}" for x in self.inputs)
+        return f"{' '.join(shapes)}: {', '.join(self.notes)}"
+
+
+def _bandwidth(draw, z):
+    """Near the distance of some two rows, which may lie in one tight cluster."""
+    distances = (z - z[draw.randrange(len(z))]).square().sum(1)
+    distances = distances[distances > 0].tolist() or [1.0]
+    return draw.choice(distances) * draw.between(0.1, 10)
+
+
+def _scales(draw):
+    count = draw.by_share({1: 3, 2: 2, 5: 2, 11: 1, 35: 0.3})
+    if draw.chance(0.5):
+        scales = [draw.between(0.02, 50) for _ in range(count)]
+    else:  # each half of the one before, which a Gaussian gets by squaring
+        scales = [2.0 ** (count // 3 - u) for u in range(count)]
+    weights = [draw.choice([0, 0.5, 1, 3]) for _ in scales[1:]]
+    return scales, draw.choice([None, [1, *weights]])
+
+
+def _kernel(draw, z, family):
+    """A function from a tensor bandwidth to the kernel, and that tensor or None."""
+    if family == "Energy":
+        return lambda _: kernels.Energy(), None
+    if family == "Polynomial":
+        gamma = draw.between(0.3, 3) / max(float(z.square().sum(1).max()), 1e-3)
+        degree, offset = draw.randint(1, 4), draw.choice([0.0, 1.0, 1.0, -0.5])
+        return lambda _: kernels.Polynomial(degree, gamma, offset), None
+    bandwidth, tensor = draw.choice(["mean", "median", _bandwidth(draw, z)]), None
+    if not isinstance(bandwidth, str) and draw.chance(0.4):
+        tensor = _as_tensor(draw, bandwidth)
+    more = (draw.choice([1.0, 0.3, 2.5, 40.0]),) * (family == "RationalQuadratic")
+    build, arguments = getattr(kernels, family), (*_scales(draw), *more)
+    return lambda given: build(bandwidth if given is None else given, *arguments), tensor
+
+
+def _as_tensor(draw, bandwidth):
+    dtype = torch.float32 if 1e-15 < bandwidth < 1e15 and draw.chance(0.7) else torch.float64
+    return torch.full(draw.choice([(), (), (1,)]), bandwidth, dtype=dtype)
+
+
+def _gaussians(draw, z):
+    """The same for the papers' keywords, all of which it names."""
+    keywords = {"kernel_mul": 2.0, "kernel_num": 5, "fix_sigma": None, "kernel_weights": None}
+    if draw.chance(0.3):
+        count = draw.by_share({1: 2, 3: 2, 4: 2, 41: 0.5})
+        keywords |= {"kernel_num": count, "kernel_mul": draw.choice([0.5, 1.5, 2.0, 3.0])}
+        if draw.chance(0.5):
+            keywords["kernel_weights"] = [draw.between(0.1, 3) for _ in range(count)]
+    keywords["detach_bandwidth"], tensor = draw.chance(0.65), None
+    if draw.chance(0.3):
+        keywords["fix_sigma"] = _bandwidth(draw, z)
+        tensor = _as_tensor(draw, keywords["fix_sigma"]) if draw.chance(0.4) else None
+    return lambda given: keywords | ({} if given is None else {"fix_sigma": given}), tensor
+
+
+FAMILIES = {"Gaussian": 3, "Laplace": 2, "RationalQuadratic": 2, "Energy": 1.5, "Polynomial": 1}
+
+
+def _layer_keywords(draw, z, family):
+    if family is None:
+        return _gaussians(draw, z)
+    build, tensor = _kernel(draw, z, family)
+    return lambda given: {"kernel": build(given)}, tensor
+
+
+def loss(op, draw):
+    own = {}
+    if op in ("mk_mmd", "jmmd"):
+        own["estimator"] = draw.by_share({"biased": 3, "unbiased": 2, "linear": 1})
+    if op == "lmmd":
+        own["classes"] = draw.choice(["shared", "all"])
+    if op == "cor_mmd":
+        own = {"alpha": draw.between(0.1, 100), "beta": draw.between(0.1, 10)}
+    is_weighted = op == "mk_mmd" and own["estimator"] != "linear" and draw.chance(0.5)
+    needs_two = "cor" in op or is_weighted or own.get("estimator", "biased") != "biased"
+    n, m, width = data.batch_shape(draw, 1 + needs_two)
+    m = n if own.get("estimator") == "linear" else m
+    dtype, classes = draw.by_share(data.DTYPES), draw.size(1, draw.choice([5, 40, 400]))
+    labels = draw.indices(classes, n + m)
+
+    count = draw.by_share({1: 1, 2: 4, 3: 1, 8: 0.1}) if op == "jmmd" else 1
+    has_kernel = op != "coral" and draw.chance(0.5)
+    families = [draw.by_share(FAMILIES) if has_kernel else None for _ in range(count)]
+    allows_extremes = "cor" not in op and count == 1 and families != ["Polynomial"]
+    stacks = [data.rows(draw, labels, n, width, dtype, allows_extremes)]
+    for _ in range(1, count):
+        stacks.append(data.rows(draw, labels, n, draw.size(1, 40), dtype, False))
+    has_defaults = op == "coral" or (count == 2 and not has_kernel and draw.chance(0.5))
+    if has_defaults and count == 2:
+        stacks[1] = data.probabilities(draw, labels, classes)
+    layers = [] if has_defaults else list(map(partial(_layer_keywords, draw), stacks, families))
+
+    layout, inputs, groups, named = draw.layout(), [], {}, {}
+
+    def add(x, group=None):
+        inputs.append(layout(x) if x.numel() > 1 else x)
+        if group:
+            groups.setdefault(group, []).append(len(inputs) - 1)
+        return len(inputs) - 1
+
+    is_frozen = draw.chance(0.1, "only the source learns")
+    for z in stacks:
+        add(z[:n].to(dtype), "features")
+        add(z[n:].to(dtype), None if is_frozen else "features")
+    per_row = []
+    if op == "lmmd":
+        predicted = data.probabilities(draw, labels[n:], classes)
+        if draw.chance(0.2, "masked pseudo-labels"):
+            predicted = predicted.round() * draw.mask(m, 0.7)[:, None]
+        per_row = [add(labels[:n]), add(predicted.to(draw.choice([dtype, torch.float32])))]
+    learns_weights = is_weighted and draw.chance(0.5, "learnt weights")
+    for name, rows in ("source_weights", n), ("target_weights", m):
+        if is_weighted and draw.chance(0.75):
+            weights = data.row_weights(draw, rows).to(torch.promote_types(dtype, torch.float32))
+            named[name] = add(weights, "weights" if learns_weights else None)
+    bandwidths = [
+        x if x is None else add(x, draw.choice([None, f"bandwidth {i}"]))
+        for i, (_, x) in enumerate(layers)
+    ]
+
+    def case_of(tensors):
+        each = [
+            build(None if i is None else tensors[i])
+            for (build, _), i in zip(layers, bandwidths, strict=True)
+        ]
+        keywords = {name: tensors[i] for name, i in named.items()} | own
+        for name in each[0] if each else ():
+            keywords[name] = tuple([x[name] for x in each]) if op == "jmmd" else each[0][name]
+        features, classes = list(tensors[: 2 * count]), tuple([tensors[i] for i in per_row])
+        return cases.Case(op, features, classes, keywords)
+
+    def call(library, *tensors):
+        case = case_of(tensors)
+        return (case.call(library, case.features),)
+
+    keywords = case_of(inputs).keywords
+    shown = {name: x for name, x in keywords.items() if name not in named and x is not None}
+    return Trial(
+        "loss",
+        partial(call, dstl_ops),
+        partial(call, oracle),
+        inputs,
+        groups,
+        [*draw.notes, f"{shown!r:.400}"],
+        case_of(inputs).kernel_size,
+        (n + m) ** 2 * width * (op != "coral"),
+    )
+
+
+def _samples(draw):
+    n, m, width = data.batch_shape(draw, 2)
+    dtype, family = draw.by_share(data.DTYPES), draw.by_share(FAMILIES)
+    labels = draw.indices(draw.size(1, 40), n + m)
+    z = data.rows(draw, labels, n, width, dtype, family != "Polynomial")
+    kernel, layout = _kernel(draw, z, family)[0](None), draw.layout()
+    return [layout(x.to(dtype)) for x in (z[:n], z[n:])], kernel
+
+
+def two_sample_test(draw):
+    inputs, kernel = _samples(draw)
+    block = draw.size(1, min(map(len, inputs)) // 2) if draw.chance(0.3) else 1
+    case = cases.Case("mk_mmd", inputs, (), {"estimator": "unbiased", "kernel": kernel})
+
+    def ours(*samples):
+        found = dstl_ops.mmd_test(*samples, kernel=kernel, permutations=9, block=block, seed=0)
+        return (found.null.new_tensor(found.statistic),)
+
+    notes = [*draw.notes, f"block={block}", f"{kernel!r:.400}"]
+    return Trial(
+        "loss", ours, lambda *x: (case.call(oracle, x),), inputs, {}, notes, case.kernel_size
+    )
+
+
+def block_sums(draw):
+    inputs, kernel = _samples(draw)
+    width, count = inputs[0].shape[1], sum(map(len, inputs))
+    fields = vars(kernel)
+    if "scales" in fields:  # as the test hands them over: falling, and with the median found
+        bandwidth = "mean" if kernel.bandwidth == "median" else kernel.bandwidth
+        fields = fields | {"bandwidth": bandwidth, "weights": None}
+        fields["scales"] = sorted(kernel.scales, reverse=True)
+    kernel = type(kernel)(**fields)
+    singles = [type(kernel)(**fields | {"scales": [x]}) for x in fields.get("scales", ())]
+    cuts = draw.sample(range(1, count), draw.size(1, min(count - 1, 131)))
+    starts = torch.tensor([0, *sorted(cuts), count])
+    members = torch.eye(len(cuts) + 1).double().repeat_interleave(starts.diff(), 0)
+    pairs = members.T @ torch.ones(count, count).double().triu(1) @ members
+    parts = draw.choice([1, 1, 3])
+
+    def centred(sums):
+        """A back end may take any one constant from each scale."""
+        return (sums - pairs * sums.sum((1, 2), keepdim=True) / pairs.sum(),)
+
+    def ours(*samples):
+        spec, device = kernel.describe(width), samples[0].device
+        problem = Problem(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, (spec,), 1.0, 0.0)
+        is_wide = samples[0].dtype is torch.float64
+        plan = Plan(constants.TILES, constants.FLOAT64 if is_wide else constants.FLOAT32)
+        rest = [x.contiguous() for x in samples], Operands(), starts.to(device)
+        run = partial(selection.select(device).sum_blocks, problem)
+        sums = sum(run(plan._replace(rank=i, ranks=parts), *rest) for i in range(parts))
+        return centred(sums.cpu())
+
+    def exact(*samples):
+        grams = (oracle.gram(torch.cat(samples), x).double() for x in singles or [kernel])
+        return centred(torch.stack([members.T @ x.triu(1) @ members for x in grams]))
+
+    def size():
+        case = cases.Case("mk_mmd", inputs, (), {"estimator": "unbiased", "kernel": kernel})
+        return case.kernel_size() * float(pairs.norm())
+
+    notes = [*draw.notes, f"{len(pairs)} bins in {parts} parts", f"{kernel!r:.400}"]
+    return Trial("sums", ours, exact, inputs, {}, notes, size)
+
+
+def _attention(draw):
+    taps = 2 * draw.by_share({3: 4, 0: 1, 1: 1, 2: 1, draw.randint(4, 20): 1}) + 1
+    return draw.normal(4, 2, taps) / taps**0.5
+
+
+def step(draw):
+    dtype, layout = draw.by_share(data.DTYPES), draw.layout()
+    batch, channels, length = draw.size(1, 5), draw.size(1, 40), draw.size(1, 300)
+    gates = draw.normal(batch, 4 * channels, length) * draw.between(0.01, 10)
+    if draw.chance(0.15, "tied maxima"):
+        gates = gates.round().clamp(max=1)
+    weight = _attention(draw).to(draw.choice([dtype, torch.promote_types(dtype, torch.float32)]))
+    inputs = [gates.to(dtype), draw.normal(batch, channels, length).to(dtype), weight]
+    used = draw.by_share({(0, 1): 4, (0,): 1, (1,): 1})
+
+    def outputs(function, *tensors):
+        found = function(*tensors)
+        return tuple([found[i] for i in used])
+
+    functions = (partial(outputs, x) for x in (dstl_ops.sa_convlstm_step, oracle_step))
+    groups = {"gates": [0], "cell": [1], "attention": [2]}
+    return Trial("cell", *functions, list(map(layout, inputs)), groups, draw.notes)
+
+
+def layer(draw):
+    dtype, layout = draw.by_share(data.DTYPES), draw.layout()
+    batch, steps, channels, hidden = (draw.size(1, x) for x in (5, 5, 24, 24))
+    taps, stride = draw.size(1, 33), draw.size(1, 9)
+    length = draw.size(1, 100 * stride)
+    shapes = {"weight_ih": (channels, taps), "weight_hh": (hidden, taps), "bias": ()}
+    weights = {name: draw.normal(4 * hidden, *x) for name, x in shapes.items()}
+    weights = {name: x / x[0].numel() ** 0.5 for name, x in weights.items()}
+    weights["attention_weight"] = attention = _attention(draw)
+    if dtype.itemsize == 2 and hidden > 1:
+        # Rounded gates can change which channel holds the max, and so gets its gradient.
+        attention[:, 1] = 0
+    frames = draw.normal(batch, steps, channels, length) * draw.between(0.01, 2)
+    if dtype.itemsize > 2 and draw.chance(0.1, "a spike"):
+        frames.view(-1)[draw.randrange(frames.numel())] = draw.between(10, 3000)
+    state = [draw.normal(1, batch, hidden, -(-length // stride)) for _ in range(2)]
+    tensors = frames, *weights.values(), *(state if draw.chance(0.5) else ())
+    sizes = {"stride": stride, "attention_kernel_size": attention.shape[2]}
+    module = dstl_ops.nn.SAConvLSTM1d(channels, hidden, taps, **sizes)
+    used = draw.by_share({(0, 1, 2): 3, (0,): 2, (2,): 1})
+
+    def ours(frames, *rest):
+        parameters = dict(zip(weights, rest[:4], strict=True))
+        output, last = torch.func.functional_call(module, parameters, (frames, rest[4:] or None))
+        return tuple([(output, *last)[i] for i in used])
+
+    def exact(*tensors):
+        found = oracle_layer(stride, *tensors)
+        return tuple([found[i] for i in used])
+
+    names = ["input", *weights, "h_0", "c_0"][: len(tensors)]
+    first = draw.chance(0.3, "the input does not learn")
+    groups = {name: [i] for i, name in enumerate(names) if i >= first}
+    inputs, notes = [layout(x.to(dtype)) for x in tensors], [*draw.notes, f"stride={stride}"]
+    return Trial("cell", ours, exact, inputs, groups, notes, roundings=4, follows_autocast=True)
+
+
+class Op(NamedTuple):
+    draw: Callable
+    share: float
+    is_differentiable: bool = True
+
+
+OPS = {
+    "lmmd": Op(partial(loss, "lmmd"), 4),
+    "mk_mmd": Op(partial(loss, "mk_mmd"), 5),
+    "jmmd": Op(partial(loss, "jmmd"), 3),
+    "coral": Op(partial(loss, "coral"), 1),
+    "cor_mmd": Op(partial(loss, "cor_mmd"), 1.5),
+    "step": Op(step, 1.5),
+    "layer": Op(layer, 2),
+    "mmd_test": Op(two_sample_test, 1, is_differentiable=False),
+    "block-sums": Op(block_sums, 1, is_differentiable=False),
+}

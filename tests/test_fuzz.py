@@ -1,0 +1,51 @@
+"""A minute of the fuzzer, on fixed seeds: every op on every back end, and on every route."""
+
+import zlib
+from itertools import count
+
+import fuzz
+import pytest
+from conftest import find_backend
+
+import dstl_ops
+
+TRIALS = {"reference": 10, "emulated": 20, "interpreted": 4, "gpu-triton": 4}  # and otherwise 25
+# test_pytorch.py compiles every op with Inductor, all at once.
+ROUTES = [x for x in fuzz.ROUTES if x not in ("eager", "inductor")]
+
+
+def run(trials, *fixed):
+    """Each combination has seeds of its own. A seed whose call cannot take the route is skipped."""
+    for seed in count(zlib.crc32(repr(fixed).encode())):
+        trials -= fuzz.check(fuzz.choose(seed, *fixed)) is not None
+        if trials == 0:
+            return
+
+
+@pytest.mark.parametrize("op", fuzz.OPS)
+def test_back_ends(backend_name, op):
+    find_backend(backend_name)
+    run(TRIALS.get(backend_name, 25), op, backend_name, "eager")
+
+
+@pytest.mark.parametrize(
+    "route, op", [(route, op) for route in ROUTES for op in fuzz.OPS if fuzz.suits(op, route)]
+)
+def test_routes(route, op):
+    run(3 if fuzz.ROUTES[route].share >= 2 else 1, op, None, route)
+
+
+@pytest.mark.parametrize(
+    "route, spoil, message",
+    [
+        ("eager", lambda x: x + 1e-3 * x.detach(), "result 0"),
+        ("eager", lambda x: x + 1e-3 * (x - x.detach()), "the gradient"),
+        ("jvp", lambda x: x + 1e-3 * (x - x.detach()), "the slope"),
+        ("second-derivative", lambda x: x + 1e-2 * (x - x.detach()) ** 2, "the curvature"),
+    ],
+)
+def test_the_fuzzer_sees_a_small_error(monkeypatch, route, spoil, message):
+    right = dstl_ops.mk_mmd
+    monkeypatch.setattr(dstl_ops, "mk_mmd", lambda *x, **keywords: spoil(right(*x, **keywords)))
+    with pytest.raises(AssertionError, match=message):
+        run(5, "mk_mmd", "cpu-baseline", route)
