@@ -104,8 +104,8 @@ def mk_mmd(source, target, estimator="biased", source_weights=None, target_weigh
 def estimate(matrix, n, estimator, source_weights=None, target_weights=None):
     ss, tt, st = blocks(matrix, n)
     if estimator == "linear":
-        pairs = [(i, (i + 1) % n) for i in range(n)]
-        return sum(ss[i, j] + tt[i, j] - st[i, j] - st[j, i] for i, j in pairs) / n
+        i, j = torch.arange(n), (torch.arange(n) + 1) % n
+        return (ss[i, j] + tt[i, j] - st[i, j] - st[j, i]).mean()
 
     def mean(block, rows, columns, leaves_out_diagonal=False):
         weights = torch.outer(rows, columns)

@@ -75,7 +75,7 @@ def test_the_linear_estimator_on_unequal_batches():
         ({"kernel_num": 5, "kernel_mul": 1e-8}, ValueError, r"factor of 1e\+30.*kernel_mul=1e-08"),
         ({"fix_sigma": 0}, ValueError, "fix_sigma must be above 0, but got 0"),
         ({"fix_sigma": np.inf}, ValueError, "fix_sigma must be finite, but got inf"),
-        ({"fix_sigma": torch.ones(2)}, ValueError, r"fix_sigma .* 0-d tensor.*shape \[2\]"),
+        ({"fix_sigma": torch.ones(2)}, ValueError, r"fix_sigma .* tensor of one.*shape \[2\]"),
         ({"kernel": "rbf"}, TypeError, "one of dstl_ops.kernels.*'rbf'"),
         ({"kernel": Energy}, TypeError, r"as in Energy\(\), but got <class"),
         ({"kernel": Energy(), "kernel_num": 3}, ValueError, "kernel= takes the place of"),

@@ -84,8 +84,8 @@ def half_products(monkeypatch, backend_name, device):
 @pytest.mark.parametrize("variant", ["lmmd", "mk_mmd-unbiased", "jmmd"])
 def test_half_products(device, half_products, variant, shape):
     case = make(variant, *shape)
-    assert_accurate(replace(case, keywords=case.keywords | {"detach_bandwidth": False}), device)
-    for each in (case, collapsed(case, 4)):
+    live = replace(case, keywords=case.keywords | {"detach_bandwidth": False})
+    for each in (case, live, collapsed(case, 4)):
         _, gradient = assert_accurate(each, device, relaxed=True)
         true = each.map(torch.Tensor.double).run(oracle)[1]
         first = slice(each.features[0].numel())

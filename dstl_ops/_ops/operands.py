@@ -86,9 +86,8 @@ def attach_bandwidths(
         if given is None:
             values.append(torch.zeros((), dtype=torch.float64, device=device))
             continue
-        given = given.reshape(())
         wide = given.to(device, torch.float64, non_blocking=given.is_cpu)
-        values.append(torch.where(wide > 0, wide, math.nan).detach())
+        values.append(torch.where(wide > 0, wide, math.nan).detach().reshape(()))
         if needs_derivative(given):
             # torch.compile refuses a second derivative only if backward reads the tensor itself.
             excess = (values[-1] / (given if given.device == device else wide)).sqrt() - 1

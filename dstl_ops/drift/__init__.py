@@ -162,7 +162,7 @@ class DriftMonitor:
         if not series.are_alike(self._order.score, score):
             return 1
         least_rows = min(len(rows), self._reference.count // 2)
-        block = series.choose_block(self._order, series.order_of(rows, score), least_rows // 2)
+        block = series.choose_block(self._order, series.order_of(rows, score), least_rows)
         series.announce(block, least_rows, stacklevel=4)
         return block
 

@@ -18,6 +18,7 @@ from .ops import OPS
 from .routes import ROUTES
 
 MOST_FAILURES = 20  # of one process
+MOST_INTERPRETED_SUMS = 60
 
 
 class Choice(NamedTuple):
@@ -49,7 +50,7 @@ def suits(op, route):
 def check(choice):
     """Raises an AssertionError that says how to repeat the trial, if it fails.
 
-    Returns the route, or None if the call cannot take the one that was asked for.
+    Returns the route, or None if the call cannot take what was asked for.
     """
     trial = OPS[choice.op].draw(Draw(f"{choice.op} {choice.seed}"))
     open_routes = {
@@ -57,7 +58,8 @@ def check(choice):
     }
     if choice.route == "any":
         choice = choice._replace(route=Draw(f"route {choice.seed}").by_share(open_routes))
-    if choice.route not in open_routes:
+    is_too_slow = choice.backend == "interpreted" and trial.bin_sums > MOST_INTERPRETED_SUMS
+    if choice.route not in open_routes or is_too_slow:
         return None
     draw, setting = Draw(f"run {choice.seed}"), ""
     try:

@@ -22,7 +22,7 @@ def main():
     options = parser.parse_args()
     if options.seed is not None and options.seconds is None:
         route = check(choose(options.seed, options.op, options.backend, options.route))
-        sys.exit(None if route else "this call cannot take that route")
+        sys.exit(None if route else "this call cannot take that route or back end")
 
     options.seconds = options.seconds or 60
     first = secrets.randbelow(10**12) if options.seed is None else options.seed

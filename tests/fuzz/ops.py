@@ -1,6 +1,7 @@
 """For each op, a function that draws a call of it."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Trial:
     notes: list
     kernel_size: Callable = lambda: 0  # the k of docs/behaviour.md
     products: int = 0  # N²d, if the call may multiply in 16 bits
+    bin_sums: int = 0  # over bins and scales, each of which takes Triton's interpreter a while
     roundings: int = 1  # to the inputs' dtype, one after another
     follows_autocast: bool = False  # whether it then computes in autocast's dtype
 
@@ -203,10 +205,12 @@ def two_sample_test(draw):
         found = dstl_ops.mmd_test(*samples, kernel=kernel, permutations=9, block=block, seed=0)
         return (found.null.new_tensor(found.statistic),)
 
+    def exact(*samples):
+        return (case.call(oracle, samples),)
+
     notes = [*draw.notes, f"block={block}", f"{kernel!r:.400}"]
-    return Trial(
-        "loss", ours, lambda *x: (case.call(oracle, x),), inputs, {}, notes, case.kernel_size
-    )
+    bin_sums = min(sum(map(len, inputs)) // block, 128) * len(getattr(kernel, "scales", [1]))
+    return Trial("loss", ours, exact, inputs, {}, notes, case.kernel_size, bin_sums=bin_sums)
 
 
 def block_sums(draw):
@@ -248,7 +252,8 @@ def block_sums(draw):
         return case.kernel_size() * float(pairs.norm())
 
     notes = [*draw.notes, f"{len(pairs)} bins in {parts} parts", f"{kernel!r:.400}"]
-    return Trial("sums", ours, exact, inputs, {}, notes, size)
+    bin_sums = len(pairs) * max(len(singles), 1) * parts
+    return Trial("sums", ours, exact, inputs, {}, notes, size, bin_sums=bin_sums)
 
 
 def _attention(draw):
@@ -298,7 +303,12 @@ def layer(draw):
 
     def ours(frames, *rest):
         parameters = dict(zip(weights, rest[:4], strict=True))
-        output, last = torch.func.functional_call(module, parameters, (frames, rest[4:] or None))
+        arguments = frames, rest[4:] or None
+        if torch.jit.is_tracing():  # which refuses functional_call
+            (own := copy(module))._parameters = parameters
+            output, last = own.forward(*arguments)
+        else:
+            output, last = torch.func.functional_call(module, parameters, arguments)
         return tuple([(output, *last)[i] for i in used])
 
     def exact(*tensors):

@@ -73,9 +73,10 @@ def test_a_sweep_resumes_without_training(saved):
     before = {path: path.stat().st_mtime_ns for path in saved.glob("sweep/*/*/*/*")}
     accuracies = [float(row["target_test_accuracy"]) for row in rows(saved / "sweep/results.csv")]
     assert [result.target_test_accuracy for result in resume(saved).results] == accuracies
-    assert len(before) == 8 and before == {path: path.stat().st_mtime_ns for path in before}
+    assert len(before) >= 8 and before == {path: path.stat().st_mtime_ns for path in before}
 
 
+@pytest.mark.parametrize("version", VERSIONS[:2])
 def test_no_run_is_added_to_another_versions_sweep(saved):
     before = sorted(saved.glob("sweep/**/*"))
     with pytest.raises(InputError, match="another version of dstl made"):

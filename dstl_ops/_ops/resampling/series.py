@@ -73,7 +73,7 @@ def order_of(rows: Tensor, score: float) -> Order:
     return Order(score, run, False, course)
 
 
-def choose_block(first: Order, second: Order, longest: int) -> int:
+def choose_block(first: Order, second: Order, least_rows: int) -> int:
     """For samples whose neighbours `are_alike`. It is 1 if they are only sorted."""
     if not are_alike(*[0 if x.is_sorted else x.score for x in (first, second)]):
         return 1
@@ -81,7 +81,9 @@ def choose_block(first: Order, second: Order, longest: int) -> int:
     courses = [x.course for x in (first, second) if x.course is not None]
     if len(courses) == 2 and _score(courses[0] * courses[1]) > SAME_COURSE_SCORE:
         return 1
-    return min(RUNS_IN_A_BLOCK * max(first.run, second.run), longest)
+    block = RUNS_IN_A_BLOCK * max(first.run, second.run)
+    # The run is up to twice as long as it need be, so a short sample may take half of that block.
+    return min(block, max(block // 2, least_rows // USEFUL_BLOCKS), least_rows // 2)
 
 
 def announce(block: int, least_rows: int, stacklevel: int) -> None:
