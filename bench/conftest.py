@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import machine, results
-from harness.race import Contender, race
+from harness.race import Contender, race, race_as_graphs
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
@@ -71,6 +71,8 @@ def measure(request: pytest.FixtureRequest, benchmark: BenchmarkFixture) -> Call
             return
         benchmark.group = f"{op}, {kind}, {shape}"
         timings, failures = race(benchmark, contenders, truth())
+        if machine.GPU_PLAN:
+            failures += race_as_graphs(benchmark, contenders, timings)
         failures += judge(timings)
         results.append(
             options.results, results.Row(op, kind, shape, device, timings, failures, work)

@@ -142,7 +142,7 @@ check_kernels() {
 
 time_kernels() {
   local rows=(bench)
-  $rehearsal && rows+=(-k "op[lmmd-trained and 32x32 or test_training_step[lmmd-CUDA")
+  $rehearsal && rows+=(-k "op[lmmd-trained and 32x32 or test_training_step[lmmd")
   worker_stage warm 50 90 "${rows[@]}" --warm
   worker_stage time 100 0 "${rows[@]}" --results="$work/results.jsonl"
 }

@@ -51,6 +51,8 @@ def every_row(rows: Sequence[Row], folder: Path) -> str:
         plot(raced, folder / (picture := f"{rows[0].machine.device}.png"))
         parts.append(f"![Speed-up against the time of a call]({picture})")
     legend = "Times are in milliseconds, with the gradient's error in brackets."
+    if any(row.graph_speedup() for row in rows):
+        legend += " Of two times, the first is from Python and the second as a replayed CUDA graph."
     return "\n\n".join([*parts, legend, *tables.details(rows)]) + "\n"
 
 

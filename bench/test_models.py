@@ -1,7 +1,7 @@
 """What the kernels gain in a whole training step, and CoMMDA's features against a loop."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from dstl_models.features import statistics as features
 from harness import machine
 from harness.race import Contender, compiled
-from harness.results import OURS
+from harness.results import OURS, Role
 from scipy import stats
 from torch import Tensor
 from workloads.cases import HEADLINE, MAIN, REST
@@ -42,27 +42,6 @@ def with_plain_ops(step: Step, loss: Callable[..., Tensor], layer: Callable[...,
     return replaced
 
 
-def in_a_cuda_graph(step: Step) -> Step:
-    """Captures the step in its first call, and replays it. A rehearsal has no graphs."""
-    if not machine.ON_GPU:
-        return step
-
-    @cache
-    def captured() -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        # The outer block also restores the current stream if the capture fails.
-        with torch.cuda.stream(stream):
-            for _ in range(3):  # Compilers, cuDNN and Adam set themselves up in the first steps.
-                step()
-            with torch.cuda.graph(graph, stream=stream):
-                step()
-        return graph
-
-    return lambda: captured().replay()
-
-
-@pytest.mark.parametrize("launch", ["CUDA graph", "op by op"] if machine.GPU_PLAN else ["op by op"])
 @pytest.mark.parametrize(
     "method",
     [
@@ -71,21 +50,19 @@ def in_a_cuda_graph(step: Step) -> Step:
     ],
     ids=str,
 )
-def test_training_step(measure: Measure, method: str, launch: str) -> None:
-    def contender(*ops: Callable[..., Tensor]) -> Step:
+def test_training_step(measure: Measure, method: str) -> None:
+    def contender(role: Role, *ops: Callable[..., Tensor], compiles: bool = False) -> Contender:
         step = with_plain_ops(training_step(method), *ops) if ops else training_step(method)
-        return in_a_cuda_graph(step) if launch == "CUDA graph" else step
+        return Contender(step, role, compiles, is_capturable=True)
 
     plain = rivals.lmmd, rivals.layer
     contenders = {
-        OURS: Contender(contender(), "ours"),
-        "eager": Contender(contender(*plain), "rival"),
-        "compiled": Contender(contender(*map(compiled, plain)), "rival", compiles=True),
-        "published form": Contender(
-            contender(rivals.published_form(rivals.lmmd), rivals.layer), "other"
-        ),
+        OURS: contender("ours"),
+        "eager": contender("rival", *plain),
+        "compiled": contender("rival", *map(compiled, plain), compiles=True),
+        "published form": contender("other", rivals.published_form(rivals.lmmd), rivals.layer),
     }
-    measure(launch, f"{method}, {ROWS} + {ROWS} windows of {WINDOW}", contenders)
+    measure("float32", f"{method}, {ROWS} + {ROWS} windows of {WINDOW}", contenders)
 
 
 def features_of(x: np.ndarray) -> list[float]:

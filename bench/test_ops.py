@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import peers
 import pytest
 import torch
 from harness import machine
 from harness.race import RIVAL_TOLERANCE, Contender, compiled, errors_above
-from harness.results import IN_COMPILE, ON_TRITON, OURS, SPREAD_OUT, Timing
+from harness.results import IN_COMPILE, ON_TRITON, OURS, REDUCE_OVERHEAD, SPREAD_OUT, Timing
 from torch import Tensor
 from workloads.cases import CASES, CORNERS, OTHER_SETTINGS, SETTINGS, Case, Setting
 from workloads.ops import OPS, Call, Function
@@ -38,33 +39,38 @@ def plain_forms(plain: Function, setting: Setting) -> Iterator[tuple[str, Functi
         for name, wrap in forms.items():
             yield (
                 f"{name}, autocast",
-                torch.autocast(machine.DEVICE.type, setting.dtype)(wrap(plain)),
+                torch.autocast(machine.DEVICE.type, setting.dtype, cache_enabled=False)(
+                    wrap(plain)
+                ),
             )
 
 
 def contenders(case: Case, call: Call) -> Iterator[tuple[str, Contender]]:
     op, setting = OPS[case.op], SETTINGS[case.setting]
     step = partial(call.step, with_gradient=setting.with_gradient)
-    yield OURS, Contender(step(op.ours), "ours", shows_memory=True)
+    capturable = partial(Contender, is_capturable=True)
+    yield OURS, capturable(step(op.ours), "ours", shows_memory=True)
     if case.inputs in ("collapsed", "outlier"):
         spread_out = op.call(replace(case, inputs="spread out")).to(setting.dtype)
         other_step = spread_out.step(op.ours, setting.with_gradient)
-        yield SPREAD_OUT, Contender(other_step, "ours", is_comparable=False)
+        yield SPREAD_OUT, capturable(other_step, "ours", is_comparable=False)
     if case.in_compile:
-        yield IN_COMPILE, Contender(step(compiled(op.ours, fullgraph=True)), "ours", compiles=True)
+        yield IN_COMPILE, capturable(step(compiled(op.ours, fullgraph=True)), "ours", compiles=True)
+    if machine.GPU_PLAN and op.plain_fits(case):
+        yield REDUCE_OVERHEAD, Contender(step(with_cuda_graphs(op.ours)), "ours", compiles=True)
     if op.plain_fits(case):
         for name, form in plain_forms(op.plain, setting):
             compiles = not name.startswith("eager")
+            # That mode's graphs cannot be captured in another. "compiled" has the same kernels.
+            kind = Contender if name.startswith("reduce-overhead") else capturable
             if not (compiles and case.op in CORNERS):
-                yield name, Contender(step(form), "rival", compiles, shows_memory=name == "eager")
-        for extra in op.extras(case):
-            yield (
-                extra.name,
-                Contender(step(extra.function), extra.role, extra.compiles, extra.is_comparable),
-            )
+                yield name, kind(step(form), "rival", compiles, shows_memory=name == "eager")
+        for name, function, role, is_comparable, compiles in op.extras(case):
+            kind = Contender if name in peers.PEERS else capturable
+            yield name, kind(step(function), role, compiles, is_comparable)
     if machine.GPU_PLAN:
         on_triton = dstl_ops.use_backend("triton")(step(op.ours))
-        yield ON_TRITON, Contender(on_triton, "ours", compiles=True)
+        yield ON_TRITON, capturable(on_triton, "ours", compiles=True)
 
 
 def inaccuracies(setting: Setting, timings: dict[str, Timing]) -> list[str]:

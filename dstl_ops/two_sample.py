@@ -156,7 +156,8 @@ def _choose_block(features: Features) -> int:
     if not series.are_alike(*scores):
         return 1
     least_rows = min(map(len, features))
-    block = series.choose_block(*map(series.order_of, features, scores), least_rows=least_rows)
+    first, second = map(series.order_of, features, scores)
+    block = series.choose_block(first, second, least_rows)
     series.announce(block, least_rows, stacklevel=4)
     return block
 

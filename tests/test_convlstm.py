@@ -5,8 +5,11 @@ from functools import partial
 import pytest
 import torch
 from convlstm_oracle import assert_close_to_oracle, oracle_layer, outputs_and_gradients
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dstl_ops import use_backend
+from dstl_ops.backends.convlstm import ConvLstmArgs
+from dstl_ops.backends.reference import REFERENCE
 from dstl_ops.nn import SAConvLSTM1d
 
 NAMES = ["weight_ih", "weight_hh", "bias", "attention_weight"]
@@ -138,3 +141,21 @@ def test_sizes_are_checked():
     layer.bias = torch.nn.Parameter(torch.zeros(3))
     with pytest.raises(ValueError, match=r"must be \[12\], but is \[3\]"):
         layer(torch.zeros(2, 4, 1, 9))
+
+
+def test_the_stepwise_path_never_convolves_more_states_at_once_than_autograd_would():
+    """cuDNN's workspace for a long kernel grows with the batch, and can take gigabytes."""
+    batches = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.convolution_backward.default and args[2].shape[1] == 3:
+                batches.append(len(args[0]))
+            return operator(*args, **(kwargs or {}))
+
+    inputs = make((5, 4, 2, 19), 3, 4)[1]
+    layer = ConvLstmArgs(*inputs, None, None, 1)
+    output, _, *tape = REFERENCE.layer_forward(layer, True)
+    with Watch():
+        REFERENCE.layer_backward(layer, output, *tape, output, None, True)
+    assert batches == [5, 5, 5]

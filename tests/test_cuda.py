@@ -50,6 +50,26 @@ def test_the_gate_step_takes_one_launch_forward_and_two_backward(dry):
     assert dry.queue.launches == 3
 
 
+def run_layer(batch, steps, inputs, length, channels, taps, stride):
+    layer = dstl_ops.nn.SAConvLSTM1d(inputs, channels, taps, stride=stride)
+    layer(torch.zeros(batch, steps, inputs, length, requires_grad=True))[0].sum().backward()
+
+
+@pytest.mark.parametrize("batch", [1, 64, 1024])
+@pytest.mark.parametrize("shape", [(1, 512, 20, 32, 8), (20, 64, 20, 3, 1)], ids=str)
+def test_dstlns_layers_take_six_launches(dry, batch, shape):
+    run_layer(batch, 4, *shape)
+    assert dry.queue.launches == 6
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 512, 64, 3, 1), (64, 48, 48, 65, 1)], ids=["too large", "too slow for one block"]
+)
+def test_other_samples_go_step_by_step(dry, shape):
+    run_layer(1, 3, *shape)
+    assert dry.queue.launches == 3 * 3
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_100_000_rows_of_80_features_take_under_300_mb(dry, op):
     _, gradient = make(op, 50_000, 50_000, 80, classes=10).run()

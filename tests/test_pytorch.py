@@ -13,6 +13,7 @@ import pytest
 import torch
 from calls import LOSSES, OPS, Apply, make, make_smooth, total
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -535,6 +536,21 @@ def test_cuda_graph_capture(device, op, rows):
             own.inputs[0].detach().mul_(1.5)
         graph.replay()
         assert_close(captured, fresh.run())
+
+
+@on(GPUS)
+@small_and_tiled
+def test_compile_with_cuda_graphs(device, op, rows):
+    """The first call warms up, the second records, and the others replay."""
+    call = make(op, device, rows)
+    compiled = torch.compile(call.module, fullgraph=True, mode="reduce-overhead")
+    skipped = counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        call.inputs[0].detach().mul_(1.5)
+        found = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), call.run(compiled))
+        assert_close(found, call.run())
+    assert counters["inductor"]["cudagraph_skips"] == skipped
 
 
 @on(GPUS)

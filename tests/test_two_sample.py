@@ -233,7 +233,7 @@ def series(rng, rows, correlation, width=2):
 def test_a_series_keeps_the_level_and_some_power(correlation, width):
     rng = np.random.default_rng(0)
     pairs = [
-        [series(rng, x, correlation, width).astype("f4") for x in (600, 500)] for _ in range(200)
+        [series(rng, x, correlation, width).astype("f4") for x in (600, 550)] for _ in range(200)
     ]
 
     def alarms(pairs, **keywords):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +16,16 @@ from torch import Tensor
 from . import machine
 from .results import Role, Timing
 
-TURN_SECONDS = 0.02
+# A GPU's small calls take as long as its host does, whose speed drifts within milliseconds.
+TURN_SECONDS = 0.002 if machine.ON_GPU else 0.02
 # A contender takes turns until it has had both minimums, or until it has had the maximum.
-LEAST_TURNS, LEAST_SECONDS, MOST_SECONDS = 3, 0.1 if machine.ON_GPU else 0.3, 1.5
+LEAST_TURNS, LEAST_SECONDS = (20, 0.1) if machine.ON_GPU else (3, 0.3)
+MOST_SECONDS = 0.5 if machine.ON_GPU else 1.5
 # mode="reduce-overhead" records its CUDA graphs in the second call, and replays from the third.
 FURTHER_WARM_UPS = 3 if machine.ON_GPU else 0
 # In full precision, a rival that is further than this from float64 computes something else.
 RIVAL_TOLERANCE = 1e-2
+AS_GRAPH = ", as a graph"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Contender:
     shows_memory: bool = False
     runs_once: bool = False
     """For a very long call: the first one gives both the time and the memory."""
+    is_capturable: bool = False
+    """Whether a GPU also times it as a replayed CUDA graph, which leaves out the host."""
 
 
 @dataclass
@@ -89,6 +95,26 @@ def compiled(function: Callable[..., Any], **keywords: Any) -> Callable[..., Any
         # CPU kernels are compiled for a thread count, which torch 2.11 leaves out of its cache key.
         keywords["options"] = {"cpp.threads": torch.get_num_threads()}
     return torch.compile(function, dynamic=False, **keywords)
+
+
+def in_a_cuda_graph(step: Callable[[], Any]) -> Callable[[], Any]:
+    """Captures the step in its first call, and replays it. A rehearsal has no graphs."""
+    if not machine.ON_GPU:
+        return step
+
+    @cache
+    def captured() -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # The outer block also restores the current stream if the capture fails.
+        with torch.cuda.stream(stream):
+            for _ in range(3):  # Compilers, cuDNN and Adam set themselves up in the first steps.
+                step()
+            with torch.cuda.graph(graph, stream=stream):
+                step()
+        return graph
+
+    return lambda: captured().replay()
 
 
 def relative_error(found: Sequence[Tensor], truth: Sequence[Tensor]) -> float:
@@ -146,3 +172,18 @@ def race(
             memory = machine.peak_bytes(contender.step) if contender.shows_memory else None
             timings[name] = entry.timing(memory)
     return timings, failures
+
+
+def race_as_graphs(
+    benchmark: BenchmarkFixture, contenders: dict[str, Contender], timings: dict[str, Timing]
+) -> list[str]:
+    """Adds the graphs' times to `timings`, and returns a line for each that raised."""
+    graphs = {
+        name + AS_GRAPH: Contender(in_a_cuda_graph(x.step), x.role)
+        for name, x in contenders.items()
+        if x.is_capturable and name in timings
+    }
+    found, failures = race(benchmark, graphs, None)
+    for name, timing in found.items():
+        timings[name.removesuffix(AS_GRAPH)].graph_seconds = timing.seconds
+    return failures

@@ -10,7 +10,7 @@ DEFAULT_FILE = Path(__file__).resolve().parents[2] / "build" / "bench.jsonl"
 
 OURS, SPREAD_OUT, IN_COMPILE = "dstl_ops", "dstl_ops, spread out", "dstl_ops in compile"
 ON_TRITON, ONE_RANK, TWO_RANKS = "dstl_ops on Triton", "one rank", "two ranks"
-DETACHED = "dstl_ops, detached"
+DETACHED, REDUCE_OVERHEAD = "dstl_ops, detached", "dstl_ops in reduce-overhead"
 
 # The speed-up is over the fastest "rival". Any "other" is only shown.
 Role = Literal["ours", "rival", "other"]
@@ -32,6 +32,8 @@ class Timing:
     seconds: float
     error: float | None = None
     peak_bytes: int | None = None
+    graph_seconds: float | None = None
+    """On a GPU, as a replayed CUDA graph."""
 
 
 @dataclass
@@ -54,6 +56,12 @@ class Row:
         if rival is None or OURS not in self.timings:
             return None
         return rival.seconds / self.timings[OURS].seconds
+
+    def graph_speedup(self) -> float | None:
+        """Over the fastest of the rivals' graphs."""
+        rivals = [x.graph_seconds for x in self.timings.values() if x.role == "rival"]
+        ours = self.timings[OURS].graph_seconds if OURS in self.timings else None
+        return min(filter(None, rivals)) / ours if ours and any(rivals) else None
 
 
 def _line(row: Row) -> str:

@@ -34,7 +34,8 @@ def best_ceilings(rows: Sequence[Row]) -> Ceilings:
 def share_of_peak(row: Row, ceilings: Ceilings) -> float | None:
     if row.work is None or OURS not in row.timings or row.work[0] not in ceilings:
         return None
-    return row.work[1] / row.timings[OURS].seconds / ceilings[row.work[0]]
+    ours = row.timings[OURS]
+    return row.work[1] / (ours.graph_seconds or ours.seconds) / ceilings[row.work[0]]
 
 
 def markdown(lines: Sequence[Cells], labels: int, last: Sequence[str] = ()) -> str:
@@ -65,6 +66,8 @@ def headline(rows: Sequence[Row]) -> str:
     for (op, kind), some in by_op_and_kind(row for row in rows if row.speedup()).items():
         line = {"op": op, "input": kind, "rows": str(len(some))}
         line |= _spread([row.speedup() for row in some], "{:.1f}×")
+        if of_graphs := [x for row in some if (x := row.graph_speedup())]:
+            line["as graphs"] = " / ".join(_spread(of_graphs, "{:.1f}×").values())
         if shares := [share for row in some if (share := share_of_peak(row, ceilings))]:
             line["of peak"] = " / ".join(_spread(shares, "{:.0%}").values())
         for heading, errors in [
@@ -74,7 +77,7 @@ def headline(rows: Sequence[Row]) -> str:
             if errors:
                 line[heading] = f"{max(errors):.0e}"
         lines.append(line)
-    last = ["of peak", "error", "rival's error"]
+    last = ["as graphs", "of peak", "error", "rival's error"]
     return markdown(lines, 2, last) if lines else "No row has both our time and a rival's."
 
 
@@ -107,11 +110,14 @@ def _cells(row: Row, ceilings: Ceilings) -> Cells:
     cells = {}
     if speedup := row.speedup():
         cells["speed-up"] = f"**{speedup:.1f}×**"
+    if speedup := row.graph_speedup():
+        cells["as graphs"] = f"**{speedup:.1f}×**"
     if share := share_of_peak(row, ceilings):
         cells["of peak"] = f"{share:.0%}"
     for name, timing in row.timings.items():
         error = "" if timing.error is None else f" ({timing.error:.0e})"
-        cells[name] = _digits(1e3 * timing.seconds) + error
+        times = filter(None, (timing.seconds, timing.graph_seconds))
+        cells[name] = " / ".join(_digits(1e3 * x) for x in times) + error
         if timing.peak_bytes is not None:
             cells["MB" if name == OURS else f"MB, {name}"] = f"{timing.peak_bytes / 1e6:,.1f}"
     return cells

@@ -184,6 +184,8 @@ def _gpu_cases() -> Iterator[Case]:
     yield Case(STEP, STEPS[-1], setting="bfloat16")
     yield Case(STEP, STEPS[2], rank=REST)
     yield Case(LAYER, LAYERS[0], rank=HEADLINE)
+    yield Case(LAYER, LAYERS[1])
+    yield from (Case(LAYER, (batch, *LAYERS[0][1:]), rank=REST) for batch in (1, 1024))
     yield Case(LAYER, LAYERS[-1], setting="TF32")
 
 

@@ -31,7 +31,7 @@ struct ConvLstmArgs {
   void* taped_cells;  // [steps, batch, channels, L], as each step receives them
 
   Index length() const { return ceil_div(input_length, stride); }
-  bool is_backward() const { return gradient.output != nullptr; }
+  DSTL_SHARED bool is_backward() const { return gradient.output != nullptr; }
 };
 
 }  // namespace dstl

@@ -33,6 +33,7 @@ Device::Device(int index) : index(index) {
   // The code's own target counts, since a later GPU may be running code that was built for sm_75.
   has_tensor_cores = attributes.ptxVersion >= 80;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
   check(cudaDeviceGetAttribute(&float64_slowdown, cudaDevAttrSingleToDoublePrecisionPerfRatio,
                                index));
 }

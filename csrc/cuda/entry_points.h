@@ -5,7 +5,7 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "common/gate.h"
+#include "common/convlstm.h"
 #include "common/problem.h"
 
 namespace dstl::cuda {
@@ -15,6 +15,7 @@ using Allocate = std::function<std::uintptr_t(Index)>;
 
 struct Device {
   int index, multiprocessors;
+  int shared_bytes;       // the most that a block can have
   int float64_slowdown;   // against float32
   bool has_tensor_cores;  // and whether this build has kernels for them
   // Whether each array of a workspace is allocated alone, so that a memory checker sees its bounds.
@@ -55,5 +56,12 @@ void sum_blocks(const Device& device, LossArgs args, const Bins& bins, bool on_t
 // Queues the gate step, forward or backward.
 void gate_step(const Device& device, const GateStepArgs& step, const Allocate& allocate,
                std::uintptr_t stream);
+
+// Whether a sample fits a block of `layer` in this direction, and that is the quicker way.
+bool takes_layer(const Device& device, const ConvLstmArgs& args);
+
+// Queues the whole layer on tensor cores, forward or backward.
+void layer(const Device& device, const ConvLstmArgs& args, const Allocate& allocate,
+           std::uintptr_t stream);
 
 }  // namespace dstl::cuda

@@ -19,6 +19,7 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<cuda::Device>(module, "Device", py::module_local())
       .def(py::init<int>())
       .def_readonly("multiprocessors", &cuda::Device::multiprocessors)
+      .def_readwrite("shared_bytes", &cuda::Device::shared_bytes)
       .def_readonly("float64_slowdown", &cuda::Device::float64_slowdown)
       .def_readonly("has_tensor_cores", &cuda::Device::has_tensor_cores)
       .def_readwrite("separates_arrays", &cuda::Device::separates_arrays)
@@ -51,6 +52,16 @@ PYBIND11_MODULE(_cuda, module) {
              LossArgs args = to_loss_args(problem, plan, batch);
              const Bins bins = to_bins(args, starts, count);
              cuda::sum_blocks(device, args, bins, on_tensor_cores, with_gil(allocate), stream);
+           })
+      .def("takes_layer",
+           [](const cuda::Device& device, const ConvLstmTuple& layer) {
+             return cuda::takes_layer(device, to_convlstm_args(layer));
+           })
+      .def("layer",
+           [](const cuda::Device& device, const ConvLstmTuple& layer, const py::function& allocate,
+              Address stream) {
+             const py::gil_scoped_release release;
+             cuda::layer(device, to_convlstm_args(layer), with_gil(allocate), stream);
            })
       .def("step", [](const cuda::Device& device, const StepTuple& step,
                       const py::function& allocate, Address stream) {

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64
 
 STEP, LAYER, TEST = "sa_convlstm_step", "SAConvLSTM1d", "mmd_test"
-SECONDS_PER_TIMING = 0.05
+SECONDS_PER_TIMING, LAYER_STEPS = 0.05, 3
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ _EVERYWHERE = [
     Case(STEP, (1, 3, 1101), bfloat16),
     Case(LAYER, (7, 20, 513, 32, 8)),
     Case(LAYER, (3, 9, 50, 3, 1)),
+    # More samples than a GPU has blocks, half products, and a sample too long for a GPU's block.
+    Case(LAYER, (301, 2, 9, 4, 1)),
+    Case(LAYER, (3, 1, 150, 5, 2), float16),
+    Case(LAYER, (2, 9, 2101, 3, 1)),
 ]
 
 
@@ -172,7 +176,7 @@ def _step(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Probl
 
 
 def _layer(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Problem:
-    (batch, channels, length, taps, stride), steps = case.shape, 3
+    (batch, channels, length, taps, stride), steps = case.shape, LAYER_STEPS
     layer = api.nn.SAConvLSTM1d(2, channels, taps, stride=stride)
     weights = {
         name: normal(*x.shape) / math.sqrt(x[0].numel()) for name, x in layer.named_parameters()
@@ -204,6 +208,7 @@ def bounds(case: Case) -> tuple[float, ...]:
     """Of the values and of any gradients, from docs/behaviour.md and docs/convlstm.md."""
     rounding = torch.finfo(case.dtype).eps
     if case.op in (STEP, LAYER):
+        rounding *= LAYER_STEPS if case.op == LAYER and case.dtype.itemsize == 2 else 1
         return 1e-5 + rounding, 1e-5 + rounding
     if case.dtype.itemsize == 2:
         return 1e-3, 3e-3 + rounding

@@ -1,7 +1,7 @@
 """The SA-ConvLSTM layer's arguments, and the layer as a fused step between torch's convolutions.
 
-Only the recurrent convolution and the step run once per time step. The input's convolution and
-both weight gradients take all steps in one call, and a zero first state is never convolved.
+Only the recurrent convolution and the step run once per time step. The input's convolution and its
+gradients take all steps in one call, and a zero first state is never convolved.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, pad
-from torch.nn.grad import conv1d_input, conv1d_weight
 
 Step = Callable[..., tuple[Tensor, ...]]
 
@@ -63,7 +62,9 @@ class ConvLstmResults(NamedTuple):
 
 def forward(step: Step, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults:
     batch, steps = layer.input.shape[:2]
-    gates = _convolve(_time_major(layer.input), layer.weight_ih, layer.bias, layer.stride)
+    gates = _convolve(
+        layer.input.transpose(0, 1).flatten(0, 1), layer.weight_ih, layer.bias, layer.stride
+    )
     gates = gates.contiguous().unflatten(0, (steps, batch))
     hidden = layer.hidden
     cell = gates.new_zeros(layer.state_shape()) if layer.cell is None else layer.cell
@@ -94,32 +95,34 @@ def backward(
     """Gradients as `empty_gradients` lays them out, from the output and the tape."""
     batch, steps = layer.input.shape[:2]
     unwanted = [layer.input.new_empty(0) for _ in range(3)]
-    gates_gradient = torch.empty_like(gates)
-    attention_gradients, carried = [], None
+    # The batch comes first, as in the input, so that neither needs a copy.
+    gates_gradient = gates.new_empty(batch, steps, *gates.shape[2:])
+    of_weight_hh = torch.zeros_like(layer.weight_hh, dtype=layer.attention.dtype)
+    of_attention, carried = [], None
     for t in reversed(range(steps)):
         upstream = output_gradient[:, t] if carried is None else output_gradient[:, t] + carried
-        gates_gradient[t], cell_gradient, attention_gradient = step(
+        now, cell_gradient, attention_gradient = step(
             gates[t], cells[t], layer.attention, upstream, cell_gradient
         )
-        attention_gradients.append(attention_gradient)
-        if t > 0 or layer.hidden is not None:
-            carried = _signal_gradient(gates_gradient[t], cells[t], layer.weight_hh, 1)
+        gates_gradient[:, t] = now
+        of_attention.append(attention_gradient)
+        if (hidden := output[:, t - 1] if t > 0 else layer.hidden) is not None:
+            # For a long kernel cuDNN takes an FFT, whose workspace grows with the batch. One call
+            # for all steps would multiply it by their number.
+            carried, of_weight, _ = _convolve_backward(now, hidden, layer.weight_hh, 1, True, False)
+            of_weight_hh += of_weight
+    del now, upstream
 
-    previous = output[:, :-1]
-    if layer.hidden is not None:
-        previous = torch.cat([layer.hidden[:, None], previous], 1)
-    recurrent = gates_gradient[steps - previous.shape[1] :].flatten(0, 1)
-    frames, all_steps = _time_major(layer.input), gates_gradient.flatten(0, 1)
-    input_gradient = unwanted[0]
-    if input_wanted:
-        input_gradient = _signal_gradient(all_steps, frames, layer.weight_ih, layer.stride)
-        input_gradient = input_gradient.unflatten(0, (steps, batch)).transpose(0, 1)
+    frames, all_steps = layer.input.flatten(0, 1), gates_gradient.flatten(0, 1)
+    of_frames, of_weight_ih, of_bias = _convolve_backward(
+        all_steps, frames, layer.weight_ih, layer.stride, input_wanted, True
+    )
     gradients = [
-        input_gradient,
-        _weight_gradient(all_steps, frames, layer.weight_ih, layer.stride),
-        _weight_gradient(recurrent, _time_major(previous), layer.weight_hh, 1),
-        all_steps.sum((0, 2)),
-        torch.stack(attention_gradients).sum(0),
+        of_frames.unflatten(0, (batch, steps)) if input_wanted else unwanted[0],
+        of_weight_ih,
+        of_weight_hh.to(gates.dtype),
+        of_bias,
+        torch.stack(of_attention).sum(0),
     ]
     if layer.hidden is None:
         gradients += unwanted[1:]
@@ -127,10 +130,6 @@ def backward(
         assert carried is not None and cell_gradient is not None
         gradients += carried, cell_gradient
     return [gradient.contiguous() for gradient in gradients]
-
-
-def _time_major(x: Tensor) -> Tensor:
-    return x.transpose(0, 1).flatten(0, 1)
 
 
 def _pad_for_even_kernel(signal: Tensor, weight: Tensor) -> tuple[Tensor, int]:
@@ -144,14 +143,11 @@ def _convolve(signal: Tensor, weight: Tensor, bias: Tensor | None, stride: int) 
     return conv1d(signal, weight, bias, stride, padding)
 
 
-def _signal_gradient(upstream: Tensor, like: Tensor, weight: Tensor, stride: int) -> Tensor:
-    (*leading, length), taps = like.shape, weight.shape[2]
-    shape = (*leading, length + 1 - taps % 2)
-    gradient: Tensor = conv1d_input(shape, weight, upstream, stride, (taps - 1) // 2)
-    return gradient[..., :length]
-
-
-def _weight_gradient(upstream: Tensor, signal: Tensor, weight: Tensor, stride: int) -> Tensor:
-    signal, padding = _pad_for_even_kernel(signal, weight)
-    gradient: Tensor = conv1d_weight(signal, weight.shape, upstream, stride, padding)
-    return gradient
+def _convolve_backward(
+    upstream: Tensor, signal: Tensor, weight: Tensor, stride: int, of_signal: bool, of_bias: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the signal, the weight and the bias. One that is not asked for is None."""
+    padded, padding = _pad_for_even_kernel(signal, weight)
+    settings = [len(weight)], [stride], [padding], [1], False, [0], 1, [of_signal, True, of_bias]
+    first, *rest = torch.ops.aten.convolution_backward.default(upstream, padded, weight, *settings)
+    return first[..., : signal.shape[2]] if of_signal else first, rest[0], rest[1]

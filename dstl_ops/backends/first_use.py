@@ -1,26 +1,29 @@
 """Checks a GPU's tensor-core path against its plain products, once, before it is trusted.
 
 Tests without a GPU cannot see a wrong fragment layout or a miscompiled kernel. Either would give
-wrong numbers and no error, so each process tries a few small losses on each device first.
+wrong numbers and no error, so each process tries a few small calls on each device first.
 """
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import constants
 from .constants import DIFFERENCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
-from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem
+from .convlstm import ConvLstmArgs
+from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem, accumulation_dtype
+from .reference import REFERENCE
 from .torch_compat import is_capturing
 
 # A back end's methods, with one more argument in front: whether to use tensor cores.
 Discrepancy = Callable[[bool, Problem, Plan, Features, Operands, list[Tensor]], None]
 SumBlocks = Callable[[bool, Problem, Plan, Features, Operands, Tensor], Tensor]
+LayerPass = Callable[..., Any]  # forward or backward, which are always on tensor cores
 # Gives one case's results, with or without tensor cores and in some precision.
 Trial = Callable[[bool, int], list[Tensor]]
 
@@ -53,10 +56,11 @@ class TensorCoreCheck:
         device: torch.device,
         discrepancy: Discrepancy,
         sum_blocks: SumBlocks,
+        layer: tuple[LayerPass, LayerPass],
         cases: Sequence[Case],
     ) -> None:
         self.name, self.device, self.cases = name, device, cases
-        self.discrepancy, self.sum_blocks = discrepancy, sum_blocks
+        self.discrepancy, self.sum_blocks, self.layer = discrepancy, sum_blocks, layer
         self.verdict: bool | None = None
         self._lock = threading.Lock()
 
@@ -98,6 +102,8 @@ class TensorCoreCheck:
         for case in self.cases:
             yield partial(self._loss, case), case.precision
         yield self._block_sums, FLOAT32
+        yield partial(self._layer, torch.float32), FLOAT32
+        yield partial(self._layer, torch.float16), HALF_PRODUCTS
 
     def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
         problem, algorithm, _, width, rows = case
@@ -113,6 +119,23 @@ class TensorCoreCheck:
         problem, plan = MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
         starts = torch.tensor([0, 50, 131, 137], device=self.device)
         return [self.sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
+
+    def _layer(self, dtype: torch.dtype, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+        """The other way is the reference in float64, since cuDNN may round to TF32."""
+        generator = torch.Generator().manual_seed(0)
+        shapes = (2, 2, 2, 131), (20, 2, 5), (20, 5, 5), (20,), (4, 2, 3), (2, 2, 5, 66)
+        drawn = [torch.randn(x, generator=generator, device="cpu").div(3).half() for x in shapes]
+        drawn[4][:, 1] = 0  # so that it does not matter which channel rounds to the max
+        place = (self.device, dtype) if on_tensor_cores else (torch.device("cpu"), torch.float64)
+        frames, weight_ih, weight_hh, bias, attention, upstream = (x.to(*place) for x in drawn)
+        attention = attention.to(accumulation_dtype(attention.dtype))
+        layer = ConvLstmArgs(frames, weight_ih, weight_hh, bias, attention, None, None, 2)
+        plain = REFERENCE.layer_forward, REFERENCE.layer_backward
+        forward, backward = self.layer if on_tensor_cores else plain
+        output, _, *tape = forward(layer, True)
+        return [
+            x.cpu() for x in (output, *backward(layer, output, *tape, upstream, None, True)[:5])
+        ]
 
 
 def sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:

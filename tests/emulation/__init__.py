@@ -122,6 +122,12 @@ class EmulatedCudaBackend(CudaBackend):
     def step_forward(self, *arguments):
         return self.in_both_orders(super().step_forward, arguments)
 
+    def fused_forward(self, *arguments):
+        return self.in_both_orders(super().fused_forward, arguments)
+
+    def fused_backward(self, *arguments):
+        return self.in_both_orders(super().fused_backward, arguments)
+
     def step_backward(self, *arguments):
         return self.in_both_orders(super().step_backward, arguments)
 

@@ -122,7 +122,11 @@ inline unsigned atomicInc(unsigned* at, unsigned last) {
 }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrSingleToDoublePrecisionPerfRatio };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrSingleToDoublePrecisionPerfRatio
+};
 using cudaStream_t = emulation::Stream*;
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 struct cudaFuncAttributes {
@@ -150,6 +154,7 @@ inline cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, i
 // Device k has k multiprocessors. Small GPUs are slow in float64, and large ones are not.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? device : device < 100 ? 64 : 2;
+  if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) *value = emulation::kMostSharedBytes;
   return cudaSuccess;
 }
 

@@ -50,6 +50,7 @@ def serving(name, draw):
     lowers_threshold, allows_half_products = draw.chance(0.5), draw.chance(0.3)
     if name == "emulated":
         backend = EmulatedCudaBackend(multiprocessors, tensor_cores)
+        backend.kernels.shared_bytes = 1024 * draw.choice([64, 99, 227, 227])
         if not tensor_cores:
             backend.min_half_products = math.inf
     with ExitStack() as stack:

@@ -13,10 +13,10 @@ from .routes import Call, Found, eager, second_derivative
 # Relative to a value, relative to the size of the kernel, and relative to a derivative.
 LOSS_BOUNDS = {8: (1e-10, 1e-13, 1e-10), 4: (1e-4, 1e-6, 1e-4), 2: (1e-3, 1e-5, 3e-3)}
 CELL_BOUNDS = {8: (1e-12, 0, 1e-12), 4: (1e-5, 0, 1e-5)}
-# A result that is a small difference gets the bound of this share of its terms, which in float32 is
-# eight roundings of those. That is at most ten times its own bound, unless they cancel by more than
-# the docs promise anything for.
-CANCELLED_SHARE, MOST_CANCELLATION = 1e-2, 1e4
+# A result that is a small difference may be off by this share of its terms: eight roundings in
+# float32, and then that of float64, or a hundredth of what 16 bits allow. That is at most ten times
+# its own bound, unless they cancel by more than the docs promise anything for.
+OF_TERMS, MOST_CANCELLATION = (1e-6, 1e-12), 1e4
 
 
 class Judge:
@@ -67,14 +67,14 @@ class Judge:
             spread = _spread(self.exact.inputs[group[0]])
             floor = cases.UNDERFLOW / min(spread, 1)
             if name.startswith("bandwidth"):
-                floor += of_derivative * CANCELLED_SHARE * self._terms_of_bandwidth(name, group[0])
+                floor += of_derivative / 100 * self._terms_of_bandwidth(name, group[0])
             parts.append((places, of_derivative, floor))
             if found.gradients is not None:
                 self._compare(f"the gradient of the {name}", found, "gradients", *parts[-1])
             if found.curvatures is not None:
                 # The curvature of a distance cancels within each pair, and wholly on a line.
                 natural = _norm(self.true.gradients) / spread
-                floor = floor / min(spread, 1) + of_derivative * CANCELLED_SHARE * natural
+                floor = floor / min(spread, 1) + of_derivative / 100 * natural
                 self._compare(
                     f"the curvature of the {name}",
                     found,
@@ -128,20 +128,21 @@ class Judge:
         exact, dtype = _pick(self.true, field, places), self.trial.inputs[0].dtype
         # No kernel can do better than rounding the truth to the result's dtype.
         floor += 2 * _distance([x.to(own) for x, own in zip(exact, dtypes, strict=True)], exact)
-        if self.trial.kind == "cell":
-            limits, roundings = torch.finfo(dtype), self.trial.roundings
-            relative += roundings * limits.eps
-            floor += roundings * limits.eps * limits.tiny * math.sqrt(exact[0].numel())
+        limits = torch.finfo(dtype)
+        rounding = limits.eps * self.trial.roundings * (self.trial.kind == "cell")
+        relative += rounding
+        floor += rounding * limits.tiny * math.sqrt(exact[0].numel())
         bound = relative * _norm(exact) + floor
         if error_for(bound) <= bound:
             return bound
         terms = _norm(_pick(self._terms, field, places))
-        of_terms = relative * CANCELLED_SHARE * terms + floor
+        of_terms = max(OF_TERMS[dtype is torch.float64] + rounding, relative / 100) * terms + floor
         if terms > MOST_CANCELLATION * _norm(exact):
             return of_terms
-        if dtype is not torch.float64:
-            of_terms = max(of_terms, 2 * _distance(_pick(self._plain, field, places), exact))
-        return min(max(bound, of_terms), cases.MAX_WIDENING * bound)
+        plain = 0 if dtype is torch.float64 else _distance(_pick(self._plain, field, places), exact)
+        most = cases.MAX_WIDENING * bound
+        # The docs promise nothing either where plain PyTorch is itself about at that limit.
+        return 4 * plain if 2 * plain > most else min(max(bound, of_terms, 2 * plain), most)
 
     @cached_property
     def _plain(self):
@@ -158,7 +159,10 @@ class Judge:
         # Here it is how far a result moves when each input is off by some share of itself.
         step = 1e-9
         moved = [x * (1 + step * self.draw.normal(*x.shape)) for x in self.exact.inputs]
-        parts = zip(self.run(replace(self.exact, inputs=moved)), self.true, strict=True)
+        seeds = [x * (1 + step * self.draw.normal(*x.shape)) for x in self.exact.upstream]
+        parts = zip(
+            self.run(replace(self.exact, inputs=moved, upstream=seeds)), self.true, strict=True
+        )
         return Found(*[a and [(x - y) / step for x, y in zip(a, b, strict=True)] for a, b in parts])
 
 

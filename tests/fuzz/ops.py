@@ -283,6 +283,8 @@ def step(draw):
 def layer(draw):
     dtype, layout = draw.by_share(data.DTYPES), draw.layout()
     batch, steps, channels, hidden = (draw.size(1, x) for x in (5, 5, 24, 24))
+    if draw.chance(0.1):  # more samples than a small GPU has blocks
+        batch, hidden = draw.size(5, 20), draw.size(1, 4)
     taps, stride = draw.size(1, 33), draw.size(1, 9)
     length = draw.size(1, 100 * stride)
     shapes = {"weight_ih": (channels, taps), "weight_hh": (hidden, taps), "bias": ()}

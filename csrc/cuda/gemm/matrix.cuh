@@ -48,11 +48,12 @@ struct Slab {
 
   // The whole block starts the copy, and `pipeline` waits for it. source(i) is the address of this
   // thread's chunk of the row own_row() + i.
-  template <class Source>
+  template <bool ThroughL1 = false, class Source>
   DSTL_DEVICE void fetch(Source source, bool is_inside = true) {
     DSTL_UNROLL
     for (int i = 0; i < Rows; i += kRowStep)
-      ptx::copy_async(bytes + (own_row() + i) * kPitch + own_offset(), source(i), is_inside);
+      ptx::copy_async<ThroughL1>(bytes + (own_row() + i) * kPitch + own_offset(), source(i),
+                                 is_inside);
   }
 };
 

@@ -80,6 +80,11 @@ struct TensorCores {
     return operand;
   }
 
+  // The depth that such an operand's column stands for, beside one from `load`.
+  static DSTL_DEVICE int depth_of_global(int column) {
+    return column / 4 * 2 + column % 2 + column % 4 / 2 * 8;
+  }
+
   template <class IsSet>
   static DSTL_DEVICE auto indicator(IsSet is_set) {
     constexpr unsigned kOne = 0x3c00;

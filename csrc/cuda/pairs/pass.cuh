@@ -32,12 +32,11 @@ Call<T> start_call(const LossArgs& args, Arena& arena) {
   return call;
 }
 
-// Lays out the workspace once to measure it and once for real, and queues the pass. `more` goes to
-// the algorithm's constructor.
+// Queues the pass. `more` goes to the algorithm's constructor.
 template <class Algorithm, class... More>
 void run_pass(const LossArgs& args, const Allocate& allocate, const Stream& stream,
               const More&... more) {
-  const auto lay_out = [&](Arena arena, bool launches) {
+  with_workspace(stream, allocate, [&](Arena& arena, bool launches) {
     auto call = start_call<typename Algorithm::T>(args, arena);
     const Survey survey(args, call, stream, arena);
     const Algorithm algorithm(call, survey, more..., stream, arena);
@@ -45,11 +44,7 @@ void run_pass(const LossArgs& args, const Allocate& allocate, const Stream& stre
       survey.launch(args, call, stream);
       algorithm.launch(call, survey, stream);
     }
-    return arena.used;
-  };
-  lay_out(
-      stream.device.separates_arrays ? Arena{0, &allocate} : Arena{allocate(lay_out({}, false))},
-      true);
+  });
 }
 
 }  // namespace dstl::cuda

@@ -19,6 +19,8 @@
 namespace dstl::cuda {
 
 constexpr int kWarp = 32, kThreads = 256, kWarps = kThreads / kWarp;
+// What a kernel of launch_with_bytes may declare beside those, and the system takes for a block.
+constexpr int kStaticSharedBytes = 2 << 10;
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -54,6 +56,16 @@ struct Stream {
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
+  // For one whose shared memory depends on the call.
+  template <class... Parameters, class... Arguments>
+  void launch_with_bytes(void (*kernel)(Parameters...), dim3 grid, int threads, Index bytes,
+                         const Arguments&... arguments) const {
+    device.reserve_shared_memory(reinterpret_cast<const void*>(kernel),
+                                 device.shared_bytes - kStaticSharedBytes);
+    const cudaLaunchConfig_t config = configure(grid, threads, bytes);
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
   // Blocks for a kernel that strides over `items`.
   int resident_blocks(Index items) const { return int(lesser<Index>(items, 8 * multiprocessors)); }
 
@@ -83,8 +95,21 @@ struct Arena {
   }
 };
 
+// Calls lay_out(arena, whether to launch): once to measure the workspace, and once for real.
+template <class LayOut>
+void with_workspace(const Stream& stream, const Allocate& allocate, LayOut lay_out) {
+  Arena measured, real{0, &allocate};
+  if (!stream.device.separates_arrays) {
+    lay_out(measured, false);
+    real = {allocate(measured.used)};
+  }
+  lay_out(real, true);
+}
+
 DSTL_DEVICE int lane() { return threadIdx.x % kWarp; }
 DSTL_DEVICE int warp() { return threadIdx.x / kWarp; }
+// The same, but the compiler knows that all lanes agree, and so branches on it more cheaply.
+DSTL_DEVICE int uniform_warp() { return __shfl_sync(~0u, warp(), 0); }
 DSTL_DEVICE int warps() { return blockDim.x / kWarp; }
 
 // Calls use(i, load(i)) for i = first, first + step and so on below `end`. A run of loads is issued
@@ -126,6 +151,13 @@ DSTL_DEVICE T read(const void* values, DType dtype, Index index) {
   T value;
   with_dtype<T>(dtype, [&](auto* type) { value = widen(decltype(type)(values)[index]); });
   return value;
+}
+
+DSTL_DEVICE void write(void* values, DType dtype, Index index, float value) {
+  with_dtype<float>(dtype, [&](auto* type) {
+    using Stored = std::remove_const_t<std::remove_pointer_t<decltype(type)>>;
+    static_cast<Stored*>(values)[index] = Stored(value);
+  });
 }
 
 template <class To, class From>

@@ -21,13 +21,20 @@ __device__ __forceinline__ Layout& shared_memory() {
   return reinterpret_cast<Layout&>(bytes);
 }
 
-// Starts to copy 16 bytes from global to shared memory, or to write 16 zeros there.
+// Starts to copy 16 bytes from global to shared memory, or to write 16 zeros there. Bytes that the
+// block will copy again should pass through L1.
+template <bool ThroughL1 = false>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool is_inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(is_inside ? 16 : 0)
-               : "memory");
+  const unsigned address = unsigned(__cvta_generic_to_shared(to)), bytes = is_inside ? 16 : 0;
+  if constexpr (ThroughL1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
+                 : "memory");
 #else
   *static_cast<int4*>(to) = is_inside ? *static_cast<const int4*>(from) : int4{};
 #endif

@@ -35,6 +35,15 @@ DSTL_DEVICE T warp_sum(T value) {
   return warp_reduce(value, Plus{});
 }
 
+// Of an array, in float64.
+template <class T>
+DSTL_DEVICE double sum_in_warp(const T* terms, int count) {
+  double sum = 0;
+  each_loaded<8>(
+      lane(), count, kWarp, [&](int i) { return terms[i]; }, [&](int, T term) { sum += term; });
+  return warp_sum(sum);
+}
+
 DSTL_SHARED int highest_bit(unsigned bits) {
 #ifdef __CUDA_ARCH__
   return 31 - __clz(bits);

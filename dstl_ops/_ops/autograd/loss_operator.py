@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,16 +15,20 @@ from ..plan import empty_results, evaluate
 from .routing import Gradients, define_operator, reference_backward, saveable
 
 
-def call_operator(
-    with_gradient: bool, problem: Problem, operands: Operands, features: Features
-) -> list[Tensor]:
+def _numbers_of(problem: Problem) -> list[float]:
     """Every argument costs dispatch time, so the problem is one list. Programs store its form."""
     numbers = [problem.weighting, problem.pairs, problem.mmd_weight, problem.coral_weight]
     for x in problem.kernels:
         numbers += [x.family, x.bandwidth, x.live, x.power, x.offset, x.expects_probabilities]
         numbers += [len(x.scales), *x.scales, *x.weights]
+    return [float(x) for x in numbers]
+
+
+def call_operator(
+    with_gradient: bool, problem: Problem, operands: Operands, features: Features
+) -> list[Tensor]:
     results: list[Tensor] = torch.ops.dstl_ops.loss.default(
-        list(features), *operands, [float(x) for x in numbers], with_gradient
+        list(features), *operands, _numbers_of(problem), with_gradient
     )
     return results
 
@@ -96,21 +100,61 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
     elif upstream is not None:
         # The graph may have been traced on tensors that needed no gradient.
         gradients = gradients or call_operator(True, ctx.problem, operands, features)[1:]
-        # torch.compile has no second derivative, but says so only if its backward graph reads a
-        # tensor that requires a gradient. Otherwise it drops the term. So this reads the features.
-        pairs = zip(features, gradients, strict=True)
-        found = [torch.where(upstream.isnan(), x, gradient) * upstream for x, gradient in pairs]
+        found = _scaled(gradients, features, upstream)
     return list(found), *[None] * 6
 
 
-define_operator(
-    "loss(Tensor[] features, Tensor? labels, Tensor? probabilities, Tensor? weights,"
-    " Tensor? bandwidths, float[] problem, bool with_gradient) -> Tensor[]",
-    _run,
-    lambda x, *others: empty_results([y.contiguous() for y in promoted(x)], others[5]),
-)
+def _scaled(gradients: Sequence[Tensor], features: Features, upstream: Tensor) -> list[Tensor]:
+    # torch.compile has no second derivative, but says so only if its backward graph reads a tensor
+    # that requires a gradient. Otherwise it drops the term. So this reads a value of the features.
+    for x in features:
+        upstream = torch.where(upstream.isnan(), x[0, 0], upstream)
+    return [gradient * upstream for gradient in gradients]
+
+
+for _name in "loss", "bare_loss":
+    define_operator(
+        f"{_name}(Tensor[] features, Tensor? labels, Tensor? probabilities, Tensor? weights,"
+        " Tensor? bandwidths, float[] problem, bool with_gradient) -> Tensor[]",
+        _run,
+        lambda x, *others: empty_results([y.contiguous() for y in promoted(x)], others[5]),
+    )
 torch.library.register_autograd("dstl_ops::loss", _backward, setup_context=_setup)
 torch.library.register_vmap("dstl_ops::loss", _run_each)
+torch.library.impl("dstl_ops::bare_loss", "Autograd", torch.library.fallthrough_kernel)
+
+
+class _CompiledLoss(torch.autograd.Function):
+    """torch.compile traces through this, so its graph calls an operator that has no autograd.
+
+    The graph would otherwise pass through the Python wrapper of `loss` in each call, to no effect.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, numbers: list[float], operands: Operands, *features: Tensor) -> Tensor:
+        loss, *gradients = torch.ops.dstl_ops.bare_loss.default(
+            list(features), *operands, numbers, True
+        )
+        ctx.save_for_backward(*gradients, *features)
+        return cast(Tensor, loss)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        tensors = ctx.saved_tensors
+        half = len(tensors) // 2
+        return None, None, *_scaled(tensors[:half], tensors[half:], upstream)
+
+
+def call_in_compile(
+    with_gradient: bool, problem: Problem, operands: Operands, features: Features
+) -> Tensor:
+    numbers = _numbers_of(problem)
+    if with_gradient:
+        # torch.compile refuses a function that is given one tensor twice.
+        loss: Tensor = _CompiledLoss.apply(numbers, operands, *[x.view_as(x) for x in features])
+    else:
+        loss = torch.ops.dstl_ops.bare_loss.default(list(features), *operands, numbers, False)[0]
+    return loss
 
 
 class _LossAndGradients(torch.autograd.Function):

@@ -11,12 +11,25 @@ from ...backends.interface import NO_OPERANDS, Backend, Features, Operands, Prob
 from ...backends.reference import REFERENCE
 from ...backends.reference import losses as reference
 from ...backends.selection import select
-from ...backends.torch_compat import bare_apply, graph_is_kept, is_batched, only_under_vmap_or_grad
+from ...backends.torch_compat import (
+    bare_apply,
+    graph_is_kept,
+    is_batched,
+    only_under_vmap_or_grad,
+    under_recording,
+)
 from ..inputs import PerRow, check_rows
 from ..operands import attach_bandwidths, needs_derivative, weight_matrix, weights_as_a_layer
 from ..plan import evaluate, is_radial
 from ..problem import Setting, terms_of
-from .loss_operator import call_operator, call_under_transform, differentiable_backward, save, saved
+from .loss_operator import (
+    call_in_compile,
+    call_operator,
+    call_under_transform,
+    differentiable_backward,
+    save,
+    saved,
+)
 from .routing import (
     Gradients,
     choose_backend,
@@ -86,6 +99,8 @@ def call(
         if len(problem.kernels[0].scales) == constants.MAX_COMPONENTS:  # no room for another
             return reference.discrepancy(problem, features, operands)
         problem, operands, features = weights_as_a_layer(problem, operands, features)
+    if backend is None and torch.compiler.is_compiling() and not under_recording():
+        return call_in_compile(needs_gradient(tensors), problem, operands, features)
     if backend is None:
         return call_operator(operator_needs_gradient(tensors), problem, operands, features)[0]
     if backend is REFERENCE:

@@ -65,8 +65,10 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
     pooled = generator.permutation(np.concatenate(moving))
     order = np.concatenate([pooled.ravel(), *resting, *gaps])
     starts = np.cumsum([0, *[kept] * len(pooled), *map(len, resting + gaps)])
-    is_source = order[starts[:-1]] < n
-    return Bins(*map(torch.from_numpy, (order, starts, is_source)), len(pooled), len(gaps))
+    is_source = torch.from_numpy(order[starts[:-1]] < n)
+    return Bins(
+        torch.from_numpy(order), torch.from_numpy(starts), is_source, len(pooled), len(gaps)
+    )
 
 
 def draw_labellings(

@@ -81,9 +81,9 @@ def choose_block(first: Order, second: Order, least_rows: int) -> int:
     courses = [x.course for x in (first, second) if x.course is not None]
     if len(courses) == 2 and _score(courses[0] * courses[1]) > SAME_COURSE_SCORE:
         return 1
-    block = RUNS_IN_A_BLOCK * max(first.run, second.run)
-    # The run is up to twice as long as it need be, so a short sample may take half of that block.
-    return min(block, max(block // 2, least_rows // USEFUL_BLOCKS), least_rows // 2)
+    run, useful = max(first.run, second.run), least_rows // USEFUL_BLOCKS
+    # The run is mostly longer than it need be. So two will do, if that leaves blocks enough.
+    return min(RUNS_IN_A_BLOCK * run, useful if useful >= 2 * run else least_rows // 2)
 
 
 def announce(block: int, least_rows: int, stacklevel: int) -> None:

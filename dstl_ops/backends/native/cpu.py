@@ -1,7 +1,6 @@
 """The back end on the C++ extension, csrc/cpu."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,13 +8,11 @@ from torch import Tensor, float32, float64
 
 from .. import constants
 from ..convlstm import ConvLstmArgs, ConvLstmResults
-from ..interface import DTYPE_CODES, Features, Kernel, Operands, Plan, Problem, reject_values
+from ..interface import Features, Kernel, Operands, Plan, Problem, reject_values
 from .extension import (
     NativeBackend,
-    addresses,
     batch_tuple,
     block_sums_arguments,
-    contiguous,
     import_extension,
     plan_tuple,
 )
@@ -97,9 +94,7 @@ class CpuBackend(NativeBackend):
         if dtype.itemsize > 2:
             if _leaves_threads_idle(layer):
                 return super().layer_forward(layer, with_tape)
-            layer = ConvLstmArgs(*contiguous(*layer))
-            results = layer.empty_results(with_tape)
-            if self._launch_layer(layer, results, [None] * 9):
+            if results := self.fused_forward(layer, with_tape):
                 return results
         wide = self.layer_forward(
             ConvLstmArgs(*_widened(_WIDER[dtype.itemsize], *layer)), with_tape
@@ -110,10 +105,7 @@ class CpuBackend(NativeBackend):
         if layer.input.dtype.itemsize > 2:
             if _leaves_threads_idle(layer):
                 return super().layer_backward(layer, *others)
-            layer = ConvLstmArgs(*contiguous(*layer))
-            output, gates, cells, *upstream, input_wanted = contiguous(*others)
-            gradients = layer.empty_gradients(input_wanted)
-            if self._launch_layer(layer, (output, None, gates, cells), [*gradients, *upstream]):
+            if gradients := self.fused_backward(layer, *others):
                 return gradients
         wider = _WIDER[layer.input.dtype.itemsize]
         wide = self.layer_backward(
@@ -122,22 +114,8 @@ class CpuBackend(NativeBackend):
         dtypes = [(layer.input if x is None else x).dtype for x in layer[:7]]
         return [x.to(dtype) for x, dtype in zip(wide, dtypes, strict=True)]
 
-    def _launch_layer(
-        self,
-        layer: ConvLstmArgs,
-        results: Sequence[Tensor | None],
-        gradients: Sequence[Tensor | None],
-    ) -> bool:
-        sizes = (
-            *layer.input.shape,
-            *layer.weight_hh.shape[1:],
-            layer.stride,
-            layer.attention.shape[2],
-        )
-        dtype = layer.input.dtype
-        *values, gates, cells = addresses(dtype, *layer[:7], *results)
-        arguments = sizes, DTYPE_CODES[dtype], values, addresses(dtype, *gradients), gates, cells
-        return bool(self.kernels.layer(arguments, torch.get_num_threads()))
+    def launch_layer(self, layer: tuple[Any, ...]) -> bool:
+        return bool(self.kernels.layer(layer, torch.get_num_threads()))
 
 
 def _leaves_threads_idle(layer: ConvLstmArgs) -> bool:

@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, MAX_DIFFERENCE_ROWS, TILES
+from ..convlstm import ConvLstmArgs, ConvLstmResults
 from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
 from ..interface import Features, Operands, Plan, Problem, UnavailableError
 from ..torch_compat import current_stream
@@ -45,6 +47,10 @@ class CudaBackend(NativeBackend):
             device,
             self._discrepancy,
             self._sum_blocks,
+            (
+                partial(NativeBackend.fused_forward, self),
+                partial(NativeBackend.fused_backward, self),
+            ),
             first_use_cases(kernels.multiprocessors),
         )
         if kernels.has_tensor_cores:
@@ -113,6 +119,23 @@ class CudaBackend(NativeBackend):
 
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self._launch(self.kernels.step, step)
+
+    def layer_forward(self, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults:
+        fused = self._fuses(layer) and self.fused_forward(layer, with_tape)
+        return fused or super().layer_forward(layer, with_tape)
+
+    def layer_backward(self, layer: ConvLstmArgs, *others: Any) -> list[Tensor]:
+        fused = self._fuses(layer) and self.fused_backward(layer, *others)
+        return fused or super().layer_backward(layer, *others)
+
+    def _fuses(self, layer: ConvLstmArgs) -> bool:
+        return layer.input.dtype is not torch.float64 and self.tensor_cores.passes()
+
+    def launch_layer(self, layer: tuple[Any, ...]) -> bool:
+        is_taken: bool = self.kernels.takes_layer(layer)
+        if is_taken:
+            self._launch(self.kernels.layer, layer)
+        return is_taken
 
     def _launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
         workspace = []

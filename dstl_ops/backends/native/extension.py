@@ -2,6 +2,7 @@
 
 import importlib
 from abc import abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like
 
+from ..convlstm import ConvLstmArgs, ConvLstmResults
 from ..interface import (
     DTYPE_CODES,
     Backend,
@@ -90,11 +92,43 @@ def _step_addresses(dtype: torch.dtype, *tensors: Any) -> list[int]:
     return [*addresses(dtype, *tensors[:2]), weight, *addresses(dtype, *tensors[3:])]
 
 
+def layer_tuple(
+    layer: ConvLstmArgs, results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+) -> tuple[Any, ...]:
+    """As csrc's ConvLstmTuple has it. Forward has no gradients."""
+    dtype, taps = layer.input.dtype, layer.attention.shape[2]
+
+    def of_fields(*tensors: Tensor | None) -> list[int]:
+        attention = addresses(accumulation_dtype(dtype), tensors[4])
+        return [*addresses(dtype, *tensors[:4]), *attention, *addresses(dtype, *tensors[5:])]
+
+    sizes = *layer.input.shape, *layer.weight_hh.shape[1:], layer.stride, taps
+    *values, gates, cells = of_fields(*layer[:7], *results)
+    of_gradients = of_fields(*gradients) if gradients else [0] * 9
+    return sizes, DTYPE_CODES[dtype], values, of_gradients, gates, cells
+
+
 class NativeBackend(Backend):
-    """The gate step, whose arguments both extensions take as csrc's StepTuple."""
+    """The gate step and the layer, whose arguments both extensions take alike."""
 
     @abstractmethod
     def launch_step(self, step: tuple[Any, ...]) -> None: ...
+
+    @abstractmethod
+    def launch_layer(self, layer: tuple[Any, ...]) -> bool:
+        """False if the kernel does not take this call."""
+
+    def fused_forward(self, layer: ConvLstmArgs, with_tape: bool) -> ConvLstmResults | None:
+        layer = ConvLstmArgs(*contiguous(*layer))
+        results = layer.empty_results(with_tape)
+        return results if self.launch_layer(layer_tuple(layer, results, ())) else None
+
+    def fused_backward(self, layer: ConvLstmArgs, *others: Any) -> list[Tensor] | None:
+        layer = ConvLstmArgs(*contiguous(*layer))
+        output, gates, cells, *upstream, input_wanted = contiguous(*others)
+        gradients = layer.empty_gradients(input_wanted)
+        arguments = layer_tuple(layer, (output, None, gates, cells), [*gradients, *upstream])
+        return gradients if self.launch_layer(arguments) else None
 
     def step_forward(self, gates: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         gates, cell, weight = gates.contiguous(), cell.contiguous(), weight.contiguous()

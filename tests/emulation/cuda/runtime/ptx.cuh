@@ -18,6 +18,10 @@ Layout& shared_memory() {
 }
 
 void copy_async(void* to, const void* from, bool is_inside);
+template <bool ThroughL1>
+void copy_async(void* to, const void* from, bool is_inside) {
+  copy_async(to, from, is_inside);
+}
 void commit_copies();
 void wait_for_copies(int pending);
 template <int Pending>
