@@ -233,6 +233,15 @@ def test_compile_follows_keywords_that_change(device):
 
 
 @on(FAST)
+def test_compile_takes_one_tensor_twice(device):
+    def loss(source, target):
+        return dstl_ops.jmmd([source, source], [target, target], fix_sigma=None)
+
+    call = make("mk_mmd", device)
+    assert_close(call.run(torch.compile(loss, fullgraph=True, backend="aot_eager")), call.run(loss))
+
+
+@on(FAST)
 def test_compile_never_drops_a_second_derivative(device, op):
     call = make(op, device)
     loss = total(torch.compile(call.module, fullgraph=True, backend="aot_eager")(*call.inputs))

@@ -106,10 +106,9 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
 
 def _scaled(gradients: Sequence[Tensor], features: Features, upstream: Tensor) -> list[Tensor]:
     # torch.compile has no second derivative, but says so only if its backward graph reads a tensor
-    # that requires a gradient. Otherwise it drops the term. So this reads a value of the features.
-    for x in features:
-        upstream = torch.where(upstream.isnan(), x[0, 0], upstream)
-    return [gradient * upstream for gradient in gradients]
+    # that requires a gradient. Otherwise it drops the term. So this reads the features.
+    pairs = zip(features, gradients, strict=True)
+    return [torch.where(upstream.isnan(), x, gradient) * upstream for x, gradient in pairs]
 
 
 for _name in "loss", "bare_loss":
@@ -151,7 +150,10 @@ def call_in_compile(
     numbers = _numbers_of(problem)
     if with_gradient:
         # torch.compile refuses a function that is given one tensor twice.
-        loss: Tensor = _CompiledLoss.apply(numbers, operands, *[x.view_as(x) for x in features])
+        distinct: list[Tensor] = []
+        for x in features:
+            distinct.append(x.clone() if any([x is y for y in distinct]) else x)  # noqa: C419
+        loss: Tensor = _CompiledLoss.apply(numbers, operands, *distinct)
     else:
         loss = torch.ops.dstl_ops.bare_loss.default(list(features), *operands, numbers, False)[0]
     return loss
