@@ -6,33 +6,30 @@ permutation of the bins then has its MMD² from those sums alone.
 
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from math import isfinite
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ._ops import checks, inputs
 from ._ops.autograd.losses import tell_other_ranks
-from ._ops.operands import attach_bandwidths
-from ._ops.plan import find_medians
 from ._ops.problem import KEYWORD_DEFAULTS, KernelChoice, Setting, layer_kernel, setting
 from ._ops.resampling import samples, series
+from ._ops.resampling.kernel_sums import KernelSums, count_steps
 from ._ops.resampling.permutations import (
-    Bins,
+    Floats,
     as_if_rows_moved,
     combined_p_value,
     cut_into_bins,
     draw_labellings,
-    rounding_bounds,
-    statistics,
 )
 from .backends import constants
-from .backends.interface import Backend, Features, Operands, Plan, accumulation_dtype
+from .backends.interface import Backend, Features
 from .backends.selection import select
-from .backends.torch_compat import concatenate
 from .kernels import Gaussian
 
 if TYPE_CHECKING:
@@ -43,8 +40,6 @@ if TYPE_CHECKING:
 NARROW_SCALES = tuple(4.0**-power for power in range(1, 8))
 DEFAULT_KERNEL = Gaussian("median", (4.0, 2.0, 1.0, 0.5, *NARROW_SCALES), (1.0,) * 5 + (0.0,) * 6)
 MAX_PERMUTATIONS, MAX_KERNELS = 10_000_000, 32
-# A long pass is cut into steps of about this many multiplications, between which Python runs.
-STEP_PRODUCTS = 4e11
 
 Kernels = KernelChoice | Sequence[KernelChoice] | None
 
@@ -63,7 +58,12 @@ class MMDTest(_Fields):
     """The number of rows that moved together. It is no part of the tuple."""
 
 
-@torch.no_grad()
+class KernelSet(NamedTuple):
+    settings: list[Setting]  # each takes a pass of its own
+    mixture: Floats  # [kernels, the scales of all settings]
+    shares: Floats  # each kernel's weight in the p-value
+
+
 def mmd_test(
     source: Any,
     target: Any,
@@ -96,11 +96,12 @@ def mmd_test(
         )
         permutations = checks.count("permutations", permutations, MAX_PERMUTATIONS)
         block = None if block is None else checks.count("block", block)
-        drawn, settings = checks.seed(seed), kernel_settings(kernel, features[0].shape[1])
+        drawn, kernels = checks.seed(seed), kernel_set(kernel, features[0].shape[1])
     except (TypeError, ValueError):
         tell_other_ranks(group, source, target)
         raise
-    backend = select(features[0].device)
+    own_backend = backend = select(features[0].device)
+    settings = kernels.settings
     if group is not None:
         from ._ops.distributed import agree_on_test, gather
 
@@ -108,129 +109,104 @@ def mmd_test(
             (settings[0][0], sum([x for _, x in settings], ())), features, (), group
         )
         others = zlib.crc32(repr((block, [problem for problem, _ in settings])).encode())
-        backend, drawn = (
-            team or backend,
-            agree_on_test(permutations, others, drawn, group, features),
-        )
+        backend = team or backend
+        drawn = agree_on_test(permutations, others, drawn, group, features)
     inputs.check_rows(settings[0][0], features)
-    n, m = map(len, features)
-    features = samples.widened_for_outliers(features)
-    if block is None:
-        block = _choose_block(features)
-    elif min(n, m) < 2 * block:
+    n, m = features[0].shape[0], features[1].shape[0]
+    if block is not None and min(n, m) < 2 * block:
         raise ValueError(
             f"each sample must hold two blocks of {block} rows, but they have {n} and {m}"
         )
 
-    generator = np.random.default_rng(drawn)
-    bins = cut_into_bins(n, m, block, generator)
-    show = _Progress(progress, _steps(features) * len(settings) + permutations / 100_000)
-    sums, shares = kernel_sums(backend, settings, features, bins, show)
-    tested = bins.without_gaps()
-    sizes, count = tested.rows(), len(tested.is_source)
-    of_tested, units = sums[:, :count, :count], (n // block, m // block)
-    found, null, dealer = [], [], np.random.default_rng([drawn, 1])
-    for is_source in draw_labellings(tested, permutations, generator):
-        found.append(statistics(of_tested, is_source, *sizes))
+    features = [x.contiguous() for x in features]
+    facts = own_backend.inspect_samples(features)
+    run = partial(_run, backend, kernels, permutations, drawn, progress)
+    # Most samples need neither float64 nor a block. So a short test on a GPU goes ahead as if these
+    # did not, and the facts arrive with its result.
+    goes_ahead = own_backend.queues_work and count_steps(features) == 1 and not progress
+    facts = facts.to("cpu", non_blocking=goes_ahead)
+    outcome = run(features, block or 1) if goes_ahead else None
+
+    findings = samples.Findings.of(facts)
+    if not isfinite(findings.extent):
+        for name, rows in zip(("source", "target"), features, strict=True):
+            samples.require_finite(name, rows)
+    widened = findings.widened_for_outliers(features)
+    chosen = block or _choose_block(widened, findings.neighbour_scores)
+    if outcome is None or widened is not features or chosen != (block or 1):
+        outcome = run(widened, chosen)
+    outcome[1].require_finite()
+    return outcome[0]
+
+
+@np.errstate(invalid="ignore")  # sums that are not finite are refused afterwards
+def _run(
+    backend: Backend,
+    kernels: KernelSet,
+    permutations: int,
+    seed: int,
+    progress: bool,
+    features: Features,
+    block: int,
+) -> tuple[MMDTest, KernelSums]:
+    (n, m), generator = (x.shape[0] for x in features), np.random.default_rng(seed)
+    bins, units = cut_into_bins(n, m, block, generator), (n // block, m // block)
+    steps = count_steps(features) * len(kernels.settings)
+    show = _Progress(progress, steps + (1 + permutations) / 100_000)
+    sums = KernelSums(backend, *kernels[:2], features, bins, partial(show, 1))
+    found, null = [], []
+    for marks in draw_labellings(sums.tested, permutations, generator):
+        found.append(sums.statistics(marks))
         null.append(found[-1][0])
         if bins.moving < sum(units):
-            kept = dealer.hypergeometric(*units, units[0], len(is_source)) / units[0]
-            null[-1] = as_if_rows_moved(null[-1], of_tested[0], tested, is_source, kept)
-        show(len(is_source) / 100_000)
-    of_labellings = torch.cat(found, 1)
-    bounds = rounding_bounds(of_tested, tested, *sizes, accumulation_dtype(features[0].dtype))
-    real = statistics(sums[:1], bins.is_source[None], n, m) if bins.gaps else of_labellings
-    # Chance makes an MMD² in proportion to 1/n + 1/m, and the statistic has the gaps' rows too.
-    to_all_rows = (1 / n + 1 / m) / (1 / sizes[0] + 1 / sizes[1])
-    result = MMDTest(
-        float(real[0, 0]),
-        combined_p_value(of_labellings, bounds, shares),
-        torch.cat(null)[1:] * to_all_rows,
-    )
+            kept = generator.hypergeometric(*units, units[0], len(marks)) / units[0]
+            null[-1] = as_if_rows_moved(null[-1], sums.of_tested()[0], sums.tested, marks, kept)
+        show(len(marks) / 100_000)
+    p_value = combined_p_value(np.concatenate(found, 1), sums.rounding_bounds(), kernels.shares)
+    statistic, of_chance = float(found[0][0, 0]), np.concatenate(null)[1:]
+    if bins.gaps:
+        # Chance makes an MMD² in proportion to 1/n + 1/m, and the statistic has the gaps' rows too.
+        statistic = sums.statistic_of_all_rows()
+        of_chance *= (1 / n + 1 / m) / sum(1 / x for x in sums.tested.rows())
+    result = MMDTest(statistic, p_value, torch.from_numpy(of_chance))
     result.block = block
-    return result
+    return result, sums
 
 
-def _choose_block(features: Features) -> int:
-    scores = [series.neighbour_score(x) for x in features]
+def _choose_block(features: Features, scores: list[float]) -> int:
     if not series.are_alike(*scores):
         return 1
     least_rows = min(map(len, features))
     first, second = map(series.order_of, features, scores)
     block = series.choose_block(first, second, least_rows)
-    series.announce(block, least_rows, stacklevel=4)
+    series.announce(block, least_rows, stacklevel=3)
     return block
 
 
-def kernel_sums(
-    backend: Backend,
-    settings: list[Setting],
-    features: Features,
-    bins: Bins,
-    show: Callable[[float], None] = lambda work: None,
-) -> tuple[Tensor, Tensor]:
-    """The block sums as [kernels, bins, bins], and each kernel's weight in the p-value."""
-    parts, shares = [], [1 / len(settings)] * len(settings)
-    for each in settings:
-        by_scale = _block_sums(backend, each, features, bins, show)
-        parts.append(np.einsum("u,upq->pq", each[0].kernels[0].weights, by_scale))
-    if settings is _DEFAULT_SETTINGS:
-        # With many features the narrowest scales are 0 for all pairs, and rank no labelling.
-        parts += [x for x in by_scale[-len(NARROW_SCALES) :] if x.any()]
-        shares = [0.5] + [0.5 / len(NARROW_SCALES)] * (len(parts) - 1)
-    if not np.isfinite(sums := np.stack(parts)).all():
-        raise ValueError(
-            "the test has no result: the bandwidth is not above 0, or the kernel overflows"
-        )
-    return torch.from_numpy(sums), torch.from_numpy(np.array(shares))
-
-
-def _steps(features: Features) -> int:
-    rows: int = sum(map(len, features))
-    return 1 + int(rows**2 * (features[0].shape[1] + 100) / STEP_PRODUCTS)
-
-
-def kernel_settings(kernel: Any, width: int) -> list[Setting]:
-    """Each kernel takes a pass of its own."""
+def kernel_set(kernel: Any, width: int) -> KernelSet:
     if kernel is None:
-        return _DEFAULT_SETTINGS
+        return _DEFAULT_KERNELS
     kernels = kernel if isinstance(kernel, (list, tuple)) else [kernel]
     checks.count("the number of kernels", len(kernels), MAX_KERNELS)
-    layers = [layer_kernel(width, x, *KEYWORD_DEFAULTS) for x in kernels]
-    settings = []
-    for spec, bandwidth in layers:
+    settings, columns = [], []
+    for i, x in enumerate(kernels):
+        spec, bandwidth = layer_kernel(width, x, *KEYWORD_DEFAULTS)
         scales, weights = zip(
             *sorted(zip(spec.scales, spec.weights, strict=True), reverse=True), strict=True
         )
-        falling = spec._replace(scales=scales, weights=weights)
-        settings.append(
-            setting(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, [(falling, bandwidth)])
-        )
-    return settings
+        falling = spec._replace(scales=scales, weights=weights), bandwidth
+        settings.append(setting(constants.BY_DOMAIN, constants.DISTINCT_PAIRS, [falling]))
+        columns.append(np.outer(np.arange(len(kernels)) == i, weights))
+    return KernelSet(settings, np.hstack(columns), np.full(len(kernels), 1 / len(kernels)))
 
 
-_DEFAULT_SETTINGS: list[Setting] = kernel_settings(DEFAULT_KERNEL, 1)
+def _default_kernels() -> KernelSet:
+    (settings, weighted, _), count = kernel_set(DEFAULT_KERNEL, 1), len(NARROW_SCALES)
+    mixture = np.vstack([weighted, np.eye(weighted.size)[-count:]])
+    return KernelSet(settings, mixture, np.array([0.5] + [0.5 / count] * count))
 
 
-def _block_sums(
-    backend: Backend, chosen: Setting, features: Features, bins: Bins, show: Callable[[float], None]
-) -> NDArray[np.float64]:
-    """[scales, bins, bins]."""
-    (problem, bandwidths), device, steps = chosen, features[0].device, _steps(features)
-    operands = Operands(
-        bandwidths=attach_bandwidths(features, bandwidths)[1] if bandwidths else None
-    )
-    # The median's draw must not depend on which sample comes first.
-    problem, operands = find_medians(backend, problem, sorted(features, key=len), operands)
-    rows = concatenate(features).index_select(0, bins.order.to(device)).tensor_split(2)
-    precision = constants.FLOAT64 if rows[0].dtype is torch.float64 else constants.FLOAT32
-    sums: Any = 0
-    for step in range(steps):
-        plan = Plan(constants.TILES, precision, rank=step, ranks=steps)
-        part = backend.sum_blocks(problem, plan, rows, operands, bins.starts.to(device))
-        sums = sums + part.cpu().numpy()
-        show(1)
-    return np.asarray(sums)
+_DEFAULT_KERNELS: KernelSet = _default_kernels()
 
 
 class _Progress:
@@ -240,5 +216,5 @@ class _Progress:
     def __call__(self, work: float) -> None:
         self.done += work
         if self.is_shown:
-            share = min(self.done / self.total, 1)
+            share = min(round(self.done / self.total, 9), 1)
             print(f"\rmmd_test: {share:.0%}", end="\n" * (share == 1), file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from cases import OPS, VARIANTS, Case, assert_accurate, clustered, collapsed, ma
 from emulation import DryCudaBackend, EmulatedCudaBackend
 from test_cuda_sass import STATIC_SHARED_BYTES, disassemble
 from test_two_sample import assert_matches_the_oracle
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dstl_ops
 from dstl_ops._ops import plan
@@ -48,6 +49,23 @@ def test_the_gate_step_takes_one_launch_forward_and_two_backward(dry):
     assert dry.queue.launches == 1
     hidden.sum().backward()
     assert dry.queue.launches == 3
+
+
+def test_a_test_takes_twenty_of_torchs_operators_and_no_value_from_the_device(choose):
+    backend, names = choose(EmulatedCudaBackend(H100)), []
+    backend.in_both_orders = lambda method, arguments: method(*arguments)
+    backend.allocate = lambda size: torch.empty(size, dtype=torch.uint8)
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            # On a CPU, a copy to or from the device leaves only the lifting of its array.
+            names.extend([operator.__name__] * (not operator.is_view or "lift" in str(operator)))
+            return operator(*args, **(kwargs or {}))
+
+    samples = make("mk_mmd", 70, 61).features
+    with Log():
+        dstl_ops.mmd_test(*samples, seed=0)
+    assert 10 < len(names) <= 20 and not [x for x in names if "scalar" in x or "sort" in x]
 
 
 def run_layer(batch, steps, inputs, length, channels, taps, stride):

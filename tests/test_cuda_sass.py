@@ -88,7 +88,7 @@ def test_no_kernel_has_a_float_atomic(architecture):
         if re.search(r"\b(ATOM|RED)[GS]?\.", x) and not x.count("BAR.")
     ]
     assert atomics
-    assert [x for x in atomics if not re.search(r"\.(INC|OR|EXCH)\b", x)] == []
+    assert [x for x in atomics if re.search(r"\.(B?F\d|CAS)", x)] == []
 
 
 @pytest.mark.parametrize("name", ["pair_forward", "pair_gradient"])

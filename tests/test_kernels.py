@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dstl_ops
 from dstl_ops.backends import selection
-from dstl_ops.backends.median import median_blocks
+from dstl_ops.backends.median import drawn_rows, median_blocks, median_distance
 from dstl_ops.kernels import Energy, Gaussian, Laplace, Polynomial, RationalQuadratic
 
 KERNELS = {
@@ -64,13 +64,26 @@ def test_a_median_of_zero_gives_way_to_the_mean(device):
     assert assert_accurate(case, device)[0] > 0.01
 
 
-@pytest.mark.parametrize("backend_name", ["reference", "cpu-avx512", "cpu-avx2", "gpu-cuda"])
+@pytest.mark.parametrize(
+    "backend_name", ["reference", "cpu-avx512", "cpu-avx2", "emulated", "gpu-cuda"]
+)
 @pytest.mark.parametrize("shape", [(1100, 948, 30), (1500, 700, 1), (2500, 3000, 2)], ids=str)
 def test_the_median_of_many_rows(device, shape):
     source, target = (x.exp().sort(0).values for x in make("mk_mmd", *shape).features)
     true = torch.pdist(torch.cat([source, target]).double()).median().square()
-    found = selection.select(device).median_distance(median_blocks(source, target).to(device))
+    found = true.new_empty((), device=device)
+    selection.select(device).write_median(source.to(device), target.to(device), found)
+    in_torch = median_distance(median_blocks(source, target))
+    assert found.item() == pytest.approx(in_torch.item(), rel=1e-5)
     assert found.item() == pytest.approx(true.item(), rel=1e-5 if sum(shape[:2]) <= 2048 else 0.02)
+
+
+@pytest.mark.parametrize("count", [2049, 9001, 70_001, 3_000_000])
+def test_the_medians_draw_takes_no_row_twice_and_mixes_the_domains(count):
+    drawn = drawn_rows(count, "cpu")
+    assert len(drawn.unique()) == drawn.numel() and drawn.max() < count
+    shares = (drawn < count // 2).double().mean(1)
+    assert (shares - 0.5).abs().max() < 2.5 / drawn.shape[1] ** 0.5
 
 
 @both_paths

@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from itertools import pairwise
 
 import numpy as np
 import oracle
@@ -10,16 +9,20 @@ import pandas as pd
 import pytest
 import torch
 from cases import clustered, make
-from conftest import BACKENDS, find_backend
+from conftest import BACKENDS, NATIVE, find_backend
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
 from scipy.spatial.distance import pdist, squareform
 
 import dstl_ops
-from dstl_ops import mmd_test, two_sample
+from dstl_ops import mmd_test
+from dstl_ops._ops.resampling import kernel_sums
 from dstl_ops._ops.resampling.permutations import cut_into_bins, draw_labellings
+from dstl_ops._ops.resampling.samples import Findings
+from dstl_ops.backends import selection
 from dstl_ops.backends.interface import Plan
+from dstl_ops.backends.reference import REFERENCE
 from dstl_ops.kernels import Energy, Gaussian, Laplace
 
 FIVE = Gaussian("median", (0.25, 0.5, 1, 2, 4))
@@ -34,9 +37,8 @@ def labellings(n, m, permutations, seed, block=1):
     """
     generator = np.random.default_rng(seed)
     bins = cut_into_bins(n, m, block, generator).without_gaps()
-    drawn = torch.cat(list(draw_labellings(bins, permutations, generator)))
-    marks = drawn.repeat_interleave(bins.starts.diff(), 1)
-    return [torch.cat([bins.order[x], bins.order[~x]]) for x in marks], int(marks[0].sum())
+    marks = next(draw_labellings(bins, permutations, generator)).repeat(bins.sizes, 1) > 0
+    return [np.r_[bins.order[x], bins.order[~x]] for x in marks], int(marks[0].sum())
 
 
 def true_statistics(source, target, kernel, orders, n):
@@ -67,7 +69,7 @@ def test_sizes(device, shape):
 
 
 def test_several_panels_and_steps(device, monkeypatch):
-    monkeypatch.setattr(two_sample, "STEP_PRODUCTS", 4e7)
+    monkeypatch.setattr(kernel_sums, "STEP_PRODUCTS", 4e7)
     assert_matches_the_oracle(*make("mk_mmd", 437, 583, 3).features, device, block=50)
 
 
@@ -86,14 +88,14 @@ def test_several_kernels_get_the_soft_maximum_of_their_scores(device, kernel, wi
     target = (target - 0.27) / 1.17  # so that the p-value is not the least one
     kernels = kernel or [FIVE, *(Gaussian("median", (4.0**-i,)) for i in range(1, 8))]
     weights = torch.tensor([1.0] * 3 if kernel else [7.0] + [1.0] * 7)
-    orders = labellings(70, 81, 99, 0)
+    orders = labellings(70, 81, 99, 1)
     true = torch.stack([true_statistics(source, target, x, *orders) for x in kernels])
     scores = ((true - true.mean(1, True)) / true.std(1, False, True)).nan_to_num()
     if width == 40:  # where float32 holds nothing of the narrowest scales
         source, target = source.double(), target.double()
     scores = weights.double() @ (2 * scores).exp()
 
-    found = mmd_test(source.to(device), target.to(device), kernel=kernel, permutations=99, seed=0)
+    found = mmd_test(source.to(device), target.to(device), kernel=kernel, permutations=99, seed=1)
     assert found.p_value == pytest.approx((scores >= scores[0]).double().mean().item(), abs=0.011)
     assert 0.01 < found.p_value < 1
 
@@ -155,21 +157,46 @@ def test_the_ranks_parts_of_a_loss_add_up(device, backend_name, monkeypatch):
 def test_bins_hold_every_row_once_and_never_mix_the_samples(n, m, block):
     n, m = n * block + block // 2, max(m, 2 * block)
     bins = cut_into_bins(n, m, block, np.random.default_rng(n))
-    rows = [bins.order[a:b] for a, b in pairwise(bins.starts)]
-    assert bins.order.sort().values.tolist() == list(range(n + m))
+    rows = np.split(bins.order, bins.sizes.cumsum()[:-1])
+    assert sorted(bins.order) == list(range(n + m))
     assert all(
         len(x) and ((x < n) == is_source).all()
         for x, is_source in zip(rows, bins.is_source, strict=True)
     )
     assert len({len(x) for x in rows[: bins.moving]}) == 1
     assert 4 <= bins.moving <= 128 and len(rows) <= bins.moving + 4
-    assert block == 1 or all((x.diff() == 1).all() for x in rows[: len(rows) - bins.gaps])
+    assert block == 1 or all((np.diff(x) == 1).all() for x in rows[: len(rows) - bins.gaps])
+
+
+@pytest.mark.parametrize("backend_name", NATIVE)
+@pytest.mark.parametrize("shape", [(2, 3, 1), (40, 1100, 7), (300, 33, 70)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+def test_the_samples_facts(device, dtype, shape):
+    features = [x.cumsum(0).div(9).to(device, dtype) for x in make("mk_mmd", *shape).features]
+    backends = selection.select(device), REFERENCE
+    found, true = (Findings.of(x.inspect_samples(features).cpu()) for x in backends)
+    assert found[:2] == true[:2]
+    assert found.neighbour_scores == pytest.approx(true.neighbour_scores, rel=1e-4, abs=1e-3)
+    features[1][-1, -1] = torch.inf
+    with pytest.raises(ValueError, match=f"target.*row {shape[1] - 1}, column {shape[2] - 1}"):
+        mmd_test(*features, permutations=1)
+
+
+@pytest.mark.parametrize("backend_name", ["emulated"])
+def test_a_gpu_that_went_ahead_turns_back_for_a_series(device):
+    rng = np.random.default_rng(0)
+    pair = series(rng, 200, 0.8), series(rng, 150, 0.8)
+    with pytest.warns(RuntimeWarning, match="as in a series"):
+        found = mmd_test(*pair, kernel=Energy(), seed=0)
+    assert found[:2] == mmd_test(*pair, kernel=Energy(), block=found.block, seed=0)[:2]
 
 
 def test_permutations_are_uniform():
     generator = np.random.default_rng(0)
-    drawn = torch.cat(list(draw_labellings(cut_into_bins(3, 4, 1, generator), 7000, generator)))[1:]
-    subsets, counts = drawn.unique(dim=0, return_counts=True)
+    drawn = np.concatenate(
+        list(draw_labellings(cut_into_bins(3, 4, 1, generator), 7000, generator))
+    )
+    subsets, counts = np.unique(drawn[1:], axis=0, return_counts=True)
     assert subsets.sum(1).tolist() == [3] * 35
     assert ((counts - 200) ** 2 / 200).sum() < 65  # χ² with 34 degrees of freedom, at 0.1%
 
@@ -241,7 +268,7 @@ def test_a_series_keeps_the_level_and_some_power(correlation, width):
         return np.mean([x.p_value <= 0.05 for x in found])
 
     assert alarms(pairs) <= 0.08
-    assert alarms(pairs[:30], block=1) > 0.2
+    assert alarms(pairs, block=1) > 0.1  # the true rate is 0.2 at the least correlation
     assert alarms([(x, y + 1.5 * y.std()) for x, y in pairs[:30]]) > 0.7
 
 
@@ -370,13 +397,8 @@ def test_seeds_arrays_and_progress(capsys):
         (np.array(["a", "b"]), {}, TypeError, "but got values of <U1"),
         (np.ones(1), {}, ValueError, "at least 2 rows.*got 1 and 5"),
         (np.ones((4, 2)), {}, ValueError, "same number of features.*got 2 and 1"),
-        ([[1, 2], [3, 4], [np.inf, 5]], {}, ValueError, "source has a NaN.*row 2, column 0"),
-        (
-            np.ma.masked_equal([[1, -9], [3, 4]], -9),
-            {},
-            ValueError,
-            "masked value in row 0, column 1",
-        ),
+        ([[1], [3], [np.inf]], {}, ValueError, "source has a NaN.*row 2, column 0"),
+        (np.ma.masked_equal([1, -9, 3], -9), {}, ValueError, "masked value in row 1, column 0"),
         (np.ones(4), {"block": 3}, ValueError, "two blocks of 3 rows, but they have 4 and 5"),
         (np.ones(4), {"block": 0}, ValueError, "block must be at least 1"),
         (np.ones(4), {"kernel": []}, ValueError, "number of kernels must be from 1"),

@@ -7,6 +7,7 @@
 #include "cpu/pairs/live_bandwidth.h"
 #include "cpu/pairs/median.h"
 #include "cpu/pairs/panels.h"
+#include "cpu/pairs/prepare/facts.h"
 #include "cpu/pairs/prepare/moments.h"
 #include "cpu/pairs/ring.h"
 
@@ -132,6 +133,10 @@ double median(const LossArgs& args, Index block_rows, ThreadTeam team) {
     result = median_distance(pass, block_rows, scratch) / scale / scale;
   });
   return result;
+}
+
+void inspect_samples(const Batch& batch, ThreadTeam team) {
+  batch.is_float64() ? find_facts<double>(batch, team) : find_facts<float>(batch, team);
 }
 
 }  // namespace dstl::DSTL_ISA

@@ -15,19 +15,22 @@ struct EntryPoints {
   bool (*discrepancy)(const LossArgs&, ThreadTeam);
   void (*sum_blocks)(const LossArgs&, const Bins&, ThreadTeam);
   double (*median)(const LossArgs&, Index block_rows, ThreadTeam);
+  void (*inspect_samples)(const Batch&, ThreadTeam);
   void (*step)(const GateStepArgs&, ThreadTeam);
   // Returns false, and writes nothing, if float32 would be inaccurate on these values.
   bool (*layer)(const ConvLstmArgs&, ThreadTeam);
 };
 
-#define DSTL_DECLARE_ENTRY_POINTS(isa)                                              \
-  namespace isa {                                                                   \
-  bool discrepancy(const LossArgs&, ThreadTeam);                                    \
-  void sum_blocks(const LossArgs&, const Bins&, ThreadTeam);                        \
-  double median(const LossArgs&, Index, ThreadTeam);                                \
-  void step(const GateStepArgs&, ThreadTeam);                                       \
-  bool layer(const ConvLstmArgs&, ThreadTeam);                                      \
-  constexpr EntryPoints kEntryPoints{discrepancy, sum_blocks, median, step, layer}; \
+#define DSTL_DECLARE_ENTRY_POINTS(isa)                                \
+  namespace isa {                                                     \
+  bool discrepancy(const LossArgs&, ThreadTeam);                      \
+  void sum_blocks(const LossArgs&, const Bins&, ThreadTeam);          \
+  double median(const LossArgs&, Index, ThreadTeam);                  \
+  void inspect_samples(const Batch&, ThreadTeam);                     \
+  void step(const GateStepArgs&, ThreadTeam);                         \
+  bool layer(const ConvLstmArgs&, ThreadTeam);                        \
+  constexpr EntryPoints kEntryPoints{                                 \
+      discrepancy, sum_blocks, median, inspect_samples, step, layer}; \
   }
 DSTL_DECLARE_ENTRY_POINTS(baseline)
 DSTL_DECLARE_ENTRY_POINTS(avx2)

@@ -67,6 +67,9 @@ void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool h
                             const BatchTuple& batch, Index block_rows, int threads) {
     return call(entry.median, threads, to_loss_args(problem, plan, batch), block_rows);
   });
+  kernels.def("inspect_samples", [=](const BatchTuple& batch, int threads) {
+    call(entry.inspect_samples, threads, to_batch(batch));
+  });
   kernels.def("step", [=](const StepTuple& tuple, int threads) {
     call(entry.step, threads, to_step_args(tuple));
   });

@@ -53,6 +53,13 @@ void scale_gradients(const Device& device, const ScaleArgs& args, std::uintptr_t
 void sum_blocks(const Device& device, LossArgs args, const Bins& bins, bool on_tensor_cores,
                 const Allocate& allocate, std::uintptr_t stream);
 
+// Queues the median over so many blocks of so many rows, which takes the place of the loss.
+void median(const Device& device, const Batch& batch, int blocks, int block_rows,
+            const Allocate& allocate, std::uintptr_t stream);
+
+// Queues the facts of common/facts.h.
+void inspect_samples(const Device& device, const Batch& batch, std::uintptr_t stream);
+
 // Queues the gate step, forward or backward.
 void gate_step(const Device& device, const GateStepArgs& step, const Allocate& allocate,
                std::uintptr_t stream);

@@ -53,6 +53,17 @@ PYBIND11_MODULE(_cuda, module) {
              const Bins bins = to_bins(args, starts, count);
              cuda::sum_blocks(device, args, bins, on_tensor_cores, with_gil(allocate), stream);
            })
+      .def("median",
+           [](const cuda::Device& device, const BatchTuple& batch, int blocks, int block_rows,
+              const py::function& allocate, Address stream) {
+             const py::gil_scoped_release release;
+             cuda::median(device, to_batch(batch), blocks, block_rows, with_gil(allocate), stream);
+           })
+      .def("inspect_samples",
+           [](const cuda::Device& device, const BatchTuple& batch, Address stream) {
+             const py::gil_scoped_release release;
+             cuda::inspect_samples(device, to_batch(batch), stream);
+           })
       .def("takes_layer",
            [](const cuda::Device& device, const ConvLstmTuple& layer) {
              return cuda::takes_layer(device, to_convlstm_args(layer));

@@ -54,10 +54,7 @@ class RankTeam:
 
     def __init__(self, backend: Backend, group: dist.ProcessGroup) -> None:
         self.backend, self.group = backend, group
-        self.median_distance, self.scale_gradients = (
-            backend.median_distance,
-            backend.scale_gradients,
-        )
+        self.write_median, self.scale_gradients = backend.write_median, backend.scale_gradients
 
     def discrepancy(
         self,

@@ -16,7 +16,6 @@ from ..backends.constants import (
     TILES,
 )
 from ..backends.interface import Backend, Features, Operands, Plan, Problem, accumulation_dtype
-from ..backends.median import median_blocks
 from ..backends.torch_compat import matmul_format
 from .problem import terms_of
 
@@ -68,12 +67,12 @@ def find_medians(
 ) -> tuple[Problem, Operands]:
     """Turns median bandwidths into tensors. A median of 0 thus falls back to the mean."""
     kernels, given = list(problem.kernels), operands.bandwidths
-    found = features[0].new_zeros(len(kernels), dtype=torch.float64)
-    bandwidths = found if given is None else given.clone()
+    new = features[0].new_zeros
+    bandwidths = new(len(kernels), dtype=torch.float64) if given is None else given.clone()
     for i, kernel in enumerate(kernels):
         if kernel.bandwidth == MEDIAN_BANDWIDTH:
             kernels[i] = kernel._replace(bandwidth=TENSOR_BANDWIDTH)
-            bandwidths[i] = backend.median_distance(median_blocks(*features[2 * i : 2 * i + 2]))
+            backend.write_median(features[2 * i], features[2 * i + 1], bandwidths[i])
     return problem._replace(kernels=tuple(kernels)), operands._replace(bandwidths=bandwidths)
 
 

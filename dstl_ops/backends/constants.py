@@ -63,3 +63,9 @@ COVARIANCES_CANCELLATION = 4e-6
 
 # The most rows for which CUDA can sum all pairs from differences: it has a thread for each.
 MAX_DIFFERENCE_ROWS = 256
+
+# The shuffle of the rows for a median's draw: a hash's multiplier, and its rounds.
+MEDIAN_HASH, MEDIAN_SHUFFLE_ROUNDS = 0x45D9F3B, 2
+# The two-sample test compares neighbours in so many rows, and takes the typical spread from so many
+# steps between others. CUDA finds these facts for bands of so many columns.
+NEIGHBOUR_ROWS, SAMPLED_STEPS, FACTS_BAND = 1024, 32, 32

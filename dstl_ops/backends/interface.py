@@ -11,7 +11,8 @@ from torch import Tensor
 from . import convlstm
 from .constants import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .convlstm import ConvLstmArgs, ConvLstmResults
-from .median import median_distance
+from .facts import find_facts
+from .median import median_blocks, median_distance
 from .torch_compat import concatenate, multiply_each, under_dispatch_mode, under_function_transform
 
 DTYPE_CODES = {
@@ -95,6 +96,8 @@ class Backend(ABC):
     reduced_formats: tuple[str, ...] = ("tf32", "bf16")
     # So many multiplications in float64 take less time than launching a retry that does nothing.
     cheap_float64_products = 0.0
+    # Whether its calls only queue work, so that waiting for a result costs more than a small pass.
+    queues_work = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -123,8 +126,13 @@ class Backend(ABC):
         if not (factor.is_cpu and factor.item() == 1):
             multiply_each(gradients, factor)
 
-    def median_distance(self, blocks: Tensor) -> Tensor:
-        return median_distance(blocks)
+    def write_median(self, source: Tensor, target: Tensor, result: Tensor) -> None:
+        """The median of median.py, into one float64."""
+        result.copy_(median_distance(median_blocks(source, target)))
+
+    def inspect_samples(self, samples: Features) -> Tensor:
+        """The facts of facts.py, as [2, bands, facts]. The samples are contiguous."""
+        return find_facts(samples)
 
     @abstractmethod
     def sum_blocks(

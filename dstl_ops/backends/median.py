@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .constants import MEDIAN_HASH, MEDIAN_SHUFFLE_ROUNDS
 from .torch_compat import concatenate
 
 # Up to this many rows, all pairs count.
@@ -13,19 +14,38 @@ DRAWN_ROWS = 1024
 MIN_BLOCK_ROWS, MAX_BLOCKS = 64, 1024
 
 
+def block_shape(count: int) -> tuple[int, int]:
+    """For so many rows, the number of blocks and of rows in each."""
+    if count <= EXACT_ROWS:
+        return 1, count
+    rows = max(count // -(-(count**2) // DRAWN_ROWS**2), MIN_BLOCK_ROWS)
+    return min(count // rows, MAX_BLOCKS), rows
+
+
+def drawn_rows(count: int, device: torch.device) -> Tensor:
+    """[blocks, rows]. The draw is fixed, and ignores the domain of a row.
+
+    It shuffles that grid along its two axes in turn, as a Feistel cipher does. So a kernel can find
+    any one place's row by itself.
+    """
+
+    def hashed(x: Tensor) -> Tensor:
+        for _ in range(2):
+            x = ((x >> 16) ^ x) * MEDIAN_HASH & 0xFFFFFFFF
+        return (x >> 16) ^ x
+
+    blocks, rows = block_shape(count)
+    block, place = torch.arange(blocks, device=device)[:, None], torch.arange(rows, device=device)
+    for turn in range(1, 1 + MEDIAN_SHUFFLE_ROUNDS):
+        place = (place + hashed(block + (turn << 20))) % rows
+        block = (block + hashed(place + (turn << 24))) % blocks
+    return (place * blocks + block) * count // (blocks * rows)
+
+
 def median_blocks(source: Tensor, target: Tensor) -> Tensor:
-    """[blocks, rows, width]. The draw is fixed, and ignores the domain of a row."""
+    """[blocks, rows, width]."""
     z = concatenate([source, target]).detach()
-    if len(z) <= EXACT_ROWS:
-        return z[None]
-    blocks = -(-(len(z) ** 2) // DRAWN_ROWS**2)
-    rows = max(len(z) // blocks, MIN_BLOCK_ROWS)
-    blocks = min(len(z) // rows, MAX_BLOCKS)
-    # Sorting by a hash shuffles alike on every device, and can be captured in a CUDA graph.
-    keys = torch.arange(len(z), device=z.device)
-    for _ in range(3):
-        keys = ((keys >> 16) ^ keys) * 0x45D9F3B & 0xFFFFFFFF
-    return z.index_select(0, keys.argsort()[: blocks * rows]).view(blocks, rows, -1)
+    return z[None] if len(z) <= EXACT_ROWS else z[drawn_rows(len(z), z.device)]
 
 
 def median_distance(blocks: Tensor) -> Tensor:

@@ -14,17 +14,11 @@ from torch import Tensor
 
 from .._ops import checks
 from .._ops.resampling import samples, series
-from .._ops.resampling.permutations import (
-    Bins,
-    combined_p_value,
-    cut_into_bins,
-    draw_labellings,
-    rounding_bounds,
-    statistics,
-)
-from ..backends.interface import accumulation_dtype
+from .._ops.resampling.kernel_sums import KernelSums
+from .._ops.resampling.permutations import Bins, combined_p_value, cut_into_bins, draw_labellings
+from ..backends.constants import NEIGHBOUR_ROWS
 from ..backends.selection import select
-from ..two_sample import Kernels, kernel_settings, kernel_sums
+from ..two_sample import Kernels, kernel_set
 from .novelty import Neighbourhood
 from .tables import Array, Encoding, Table, read_reference
 
@@ -91,11 +85,12 @@ class DriftMonitor:
     ) -> None:
         self.permutations = checks.count("permutations", permutations, MAX_PERMUTATIONS)
         self.kernel, self.seed = kernel, checks.seed(seed)
-        kernel_settings(kernel, 1)  # so that a mistake raises where it is made
+        kernel_set(kernel, 1)  # so that a mistake raises where it is made
         self._reference: Array | Table = read_reference(reference, LEAST_REFERENCE_ROWS)
         self._fit = self._fit_in_blocks(1)
         encode = self._fit.encoding.encode
-        score = series.neighbour_score(encode(self._reference.head(series.NEIGHBOUR_ROWS)))
+        head = encode(self._reference.head(NEIGHBOUR_ROWS))
+        score = _inspect(head, head).neighbour_scores[0]
         self._order = series.Order(score)
         if score > series.FADED_SCORE:  # which spares most references a second encoding
             self._order = series.order_of(encode(self._reference), score)
@@ -123,20 +118,29 @@ class DriftMonitor:
             )
         fit = self._fit  # read once, since another thread may replace it
         rows = fit.encoding.encode(values)
+        findings = _inspect(fit.held_out, rows)
         if block is None:
-            size = self._choose_block(rows)
+            size = self._choose_block(rows, findings.neighbour_scores[1])
         if fit.block != size:
             self._fit = fit = self._fit_in_blocks(size)
             rows = fit.encoding.encode(values)
+            findings = _inspect(fit.held_out, rows)
 
         generator = np.random.default_rng(self.seed)
         # Beside a small batch, further rows would add time and next to no power.
         used = size * max(HELD_OUT_ROWS // 2 // size, HELD_OUT_BLOCKS, 4 * len(rows) // size)
         held_out = fit.held_out[:used]
         bins = cut_into_bins(len(held_out), len(rows), size, generator).without_gaps()
-        labellings = torch.cat(list(draw_labellings(bins, self.permutations, generator)))
-        in_batch, pooled = (~labellings).double(), torch.cat([held_out, rows])
-        shifts, bounds, shares = self._joint_shifts(held_out, rows, bins, labellings)
+        labellings = list(draw_labellings(bins, self.permutations, generator))
+        in_batch, pooled = (
+            torch.from_numpy(1 - np.concatenate(labellings)),
+            torch.cat([held_out, rows]),
+        )
+        kernels = kernel_set(self.kernel, rows.shape[1])
+        features = findings.widened_for_outliers([held_out, rows.contiguous()])
+        sums = KernelSums(select(rows.device), *kernels[:2], features, bins)
+        shifts = np.concatenate([sums.statistics(x) for x in labellings], 1)
+        sums.require_finite()
 
         scores = fit.near_anchors.scores(rows)
         ranks = fit.near_anchors.tail_ranks(pooled, torch.cat([fit.held_out_scores[:used], scores]))
@@ -147,18 +151,16 @@ class DriftMonitor:
         }
 
         # The joint shift, the new rows and the columns each get the same share of the level.
-        others = torch.cat([novelty, *[x[None] for x in by_column.values()]])
-        other_shares = shares.new_tensor([1, *[1 / len(by_column) for _ in by_column]])
+        others = torch.cat([novelty, *[x[None] for x in by_column.values()]]).numpy()
         p_value = combined_p_value(
-            torch.cat([shifts, others]),
-            torch.cat([bounds, 1e-12 * others.amax(1, keepdim=True)]),
-            torch.cat([shares, other_shares]),
+            np.concatenate([shifts, others]),
+            np.concatenate([sums.rounding_bounds(), 1e-12 * others.max(1, keepdims=True)]),
+            np.array([*kernels.shares, 1, *[1 / len(by_column) for _ in by_column]]),
         )
         in_all = -torch.logaddexp(-scores, -fit.near_held_out.scores(rows))
         return Drift(p_value, _adjusted_p_values(by_column), in_all, self._reference.left_out, size)
 
-    def _choose_block(self, rows: Tensor) -> int:
-        score = series.neighbour_score(rows)
+    def _choose_block(self, rows: Tensor, score: float) -> int:
         if not series.are_alike(self._order.score, score):
             return 1
         least_rows = min(len(rows), self._reference.count // 2)
@@ -166,24 +168,16 @@ class DriftMonitor:
         series.announce(block, least_rows, stacklevel=4)
         return block
 
-    def _joint_shifts(
-        self, held_out: Tensor, rows: Tensor, bins: Bins, labellings: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each kernel's MMD² under each labelling, the bound on its rounding, and its weight."""
-        features, sizes = samples.widened_for_outliers([held_out, rows]), bins.rows()
-        sums, shares = kernel_sums(
-            select(rows.device), kernel_settings(self.kernel, rows.shape[1]), features, bins
-        )
-        bounds = rounding_bounds(sums, bins, *sizes, accumulation_dtype(features[0].dtype))
-        return statistics(sums, labellings, *sizes), bounds, shares
+
+def _inspect(first: Tensor, second: Tensor) -> samples.Findings:
+    facts = select(first.device).inspect_samples([first.contiguous(), second.contiguous()])
+    return samples.Findings.of(facts.cpu())
 
 
 def _sum_bins(values: Tensor, bins: Bins) -> Tensor:
-    bin_of_row = torch.repeat_interleave(bins.starts.diff())
-    in_order = values[bins.order].double()
-    return in_order.new_zeros(len(bins.is_source), values.shape[1]).index_add(
-        0, bin_of_row, in_order
-    )
+    bin_of_row = torch.repeat_interleave(torch.from_numpy(bins.sizes))
+    in_order = values[torch.from_numpy(bins.order)].double()
+    return in_order.new_zeros(len(bins.sizes), values.shape[1]).index_add(0, bin_of_row, in_order)
 
 
 def _largest_deviation(counts: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 BANDWIDTH = 1 / 64  # of the median squared distance
 SAMPLED_ROWS = 256
 FARTHEST = 1e12  # in bandwidths, which keeps squares inside float32's range
-TILE_PAIRS = 1 << 18  # which stay in the processor's cache
+# A CPU's tile stays in its cache. A GPU's is as large as saves it launches.
+CPU_TILE_PAIRS, GPU_TILE_PAIRS = 1 << 18, 1 << 25
 
 
 class Neighbourhood(NamedTuple):
@@ -40,7 +41,8 @@ class Neighbourhood(NamedTuple):
 
     def scores(self, rows: Tensor) -> Tensor:
         """In float64 on the CPU."""
-        x, step = self._scaled(rows), max(256, TILE_PAIRS // len(rows))
+        pairs = CPU_TILE_PAIRS if rows.is_cpu else GPU_TILE_PAIRS
+        x, step = self._scaled(rows), max(256, pairs // len(rows))
         total = x.new_full((len(x),), -torch.inf)
         with torch.autocast(x.device.type, enabled=False):
             for points, norms in zip(self.points.split(step), self.norms.split(step), strict=True):

@@ -51,7 +51,7 @@ class Array:
     def read_batch(self, batch: Any) -> "Array":
         if samples.is_frame(batch):
             raise TypeError("the batch is a frame, but the reference was not")
-        rows = samples.as_rows("the batch", batch).flatten(1)
+        rows = _finite_rows("the batch", batch)
         if rows.shape[1] != self.rows.shape[1]:
             raise ValueError(
                 f"the batch has {rows.shape[1]} values in a row, but the reference has "
@@ -165,8 +165,12 @@ class Table:
         return encoding, encoding.encode(fitted), encoding.encode(self._take(held_out))
 
 
+def _finite_rows(name: str, values: Any) -> Tensor:
+    return samples.require_finite(name, samples.as_rows(name, values).flatten(1))
+
+
 def read_reference(values: Any, least_rows: int) -> Array | Table:
-    rows = None if samples.is_frame(values) else samples.as_rows("the reference", values).flatten(1)
+    rows = None if samples.is_frame(values) else _finite_rows("the reference", values)
     if (count := len(values if rows is None else rows)) < least_rows:
         raise ValueError(f"the reference needs at least {least_rows} rows, but has {count}")
     if rows is not None:

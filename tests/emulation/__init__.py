@@ -116,6 +116,16 @@ class EmulatedCudaBackend(CudaBackend):
         with ONE_AT_A_TIME:
             super().scale_gradients(*arguments)
 
+    def write_median(self, source, target, result):
+        def run():
+            CudaBackend.write_median(self, source, target, result)
+            return result.clone()
+
+        self.in_both_orders(run, ())
+
+    def inspect_samples(self, *arguments):
+        return self.in_both_orders(super().inspect_samples, arguments)
+
     def sum_blocks(self, *arguments):
         return self.in_both_orders(super().sum_blocks, arguments)
 

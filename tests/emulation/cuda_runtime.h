@@ -113,6 +113,7 @@ inline int __ffs(int bits) {
   return __builtin_ffs(bits);
 }
 
+inline void atomicAdd(unsigned* at, unsigned value) { *at += value; }
 inline void atomicOr(unsigned* at, unsigned bits) { *at |= bits; }
 inline void atomicExch(int* at, int value) { *at = value; }
 inline unsigned atomicInc(unsigned* at, unsigned last) {

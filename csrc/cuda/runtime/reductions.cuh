@@ -35,6 +35,17 @@ DSTL_DEVICE T warp_sum(T value) {
   return warp_reduce(value, Plus{});
 }
 
+// Of this lane and those before it.
+template <class T>
+DSTL_DEVICE T warp_prefix_sum(T value) {
+  DSTL_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T earlier = __shfl_sync(~0u, value, (lane() - step) & (kWarp - 1));
+    if (lane() >= step) value += earlier;
+  }
+  return value;
+}
+
 // Of an array, in float64.
 template <class T>
 DSTL_DEVICE double sum_in_warp(const T* terms, int count) {

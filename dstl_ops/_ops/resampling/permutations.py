@@ -1,15 +1,18 @@
 """A permutation test that moves bins of rows, and so needs only the block sums of K.
 
-This follows Domingo-Enrich, Dwivedi and Mackey, "Cheap Permutation Testing", arXiv:2502.07672.
+This follows Domingo-Enrich, Dwivedi and Mackey, "Cheap Permutation Testing", arXiv:2502.07672. It
+is in NumPy, whose small operations take a fraction of the time of torch's. The larger products
+use `einsum`: `@` would wake the threads of NumPy's BLAS, which then compete with torch's.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 
 # The smaller sample is cut into about this many bins, which costs next to none of the power.
 SMALLER_BINS, MOST_BINS = 32, 128
@@ -25,24 +28,21 @@ class Bins(NamedTuple):
     The rows left over stay put, as a bin for each sample. So do those of the gaps, which come last.
     """
 
-    order: Tensor  # the stacked rows, bin by bin
-    starts: Tensor  # of each bin in that order, and then the end
-    is_source: Tensor  # for each bin
+    order: Integers  # the stacked rows, bin by bin
+    sizes: Integers
+    is_source: NDArray[np.bool_]
     moving: int
     gaps: int = 0
 
     def without_gaps(self) -> "Bins":
         if not self.gaps:
             return self
-        starts = self.starts[: -self.gaps]
-        return Bins(self.order[: starts[-1]], starts, self.is_source[: -self.gaps], self.moving)
-
-    def sizes(self) -> NDArray[np.int64]:
-        return np.diff(self.starts.numpy())
+        sizes = self.sizes[: -self.gaps]
+        return Bins(self.order[: sizes.sum()], sizes, self.is_source[: -self.gaps], self.moving)
 
     def rows(self) -> tuple[int, int]:
         """Of the source and of the target."""
-        n = int(self.sizes() @ self.is_source.numpy())
+        n = int(self.sizes @ self.is_source)
         return n, len(self.order) - n
 
 
@@ -62,48 +62,57 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
         moving.append(whole[:, :kept])
         resting += [rows[end:]] * (end < count)
         gaps += [whole[:, kept:].ravel()] * (kept < size)
-    pooled = generator.permutation(np.concatenate(moving))
+    pooled = np.concatenate(moving)[generator.permutation(sum(map(len, moving)))]
     order = np.concatenate([pooled.ravel(), *resting, *gaps])
-    starts = np.cumsum([0, *[kept] * len(pooled), *map(len, resting + gaps)])
-    is_source = torch.from_numpy(order[starts[:-1]] < n)
-    return Bins(
-        torch.from_numpy(order), torch.from_numpy(starts), is_source, len(pooled), len(gaps)
-    )
+    sizes = np.array([kept] * len(pooled) + [len(x) for x in resting + gaps])
+    return Bins(order, sizes, order[sizes.cumsum() - 1] < n, len(pooled), len(gaps))
 
 
 def draw_labellings(
     bins: Bins, permutations: int, generator: np.random.Generator
-) -> Iterator[Tensor]:
-    """Yields [some labellings, bins], true for the source's bins. The real one comes first."""
-    real, count = bins.is_source.numpy(), 1 + permutations
-    chosen = np.count_nonzero(real[: bins.moving])
+) -> Iterator[Floats]:
+    """Yields [some labellings, bins], with 1 for the source's bins. The real one comes first."""
+    count, chosen = 1 + permutations, np.count_nonzero(bins.is_source[: bins.moving])
     for first in range(0, count, PERMUTATIONS_AT_A_TIME):
-        is_source = np.tile(real, (min(PERMUTATIONS_AT_A_TIME, count - first), 1))
-        drawn = is_source[1 if first == 0 else 0 :, : bins.moving]
-        keys = generator.random(drawn.shape)
-        np.less(keys, np.sort(keys)[:, chosen, None], out=drawn)
-        yield torch.from_numpy(is_source)
+        marks = np.empty((min(PERMUTATIONS_AT_A_TIME, count - first), len(bins.sizes)))
+        size = len(marks) * bins.moving
+        keys = generator.bit_generator.random_raw(size // 2 + 1).view(np.uint32)[:size]
+        keys = keys.reshape(-1, bins.moving)
+        # Each key ends in its bin's number, so that no two are equal.
+        keys &= np.uint32(2**32 - MOST_BINS)
+        keys |= np.arange(bins.moving, dtype=np.uint32)
+        marks[:, : bins.moving] = keys < np.sort(keys)[:, chosen, None]
+        marks[:, bins.moving :] = bins.is_source[bins.moving :]
+        if first == 0:
+            marks[0] = bins.is_source
+        yield marks
 
 
-def statistics(sums: Tensor, is_source: Tensor, n: int, m: int) -> Tensor:
-    """The unbiased MMD² as [kernels, labellings], from [kernels, bins, bins] above the diagonal.
+def _pair_weights(n: int, m: int) -> tuple[float, float, float]:
+    """In the unbiased MMD², of two rows of the source, of two of the target, and of one of each."""
+    return 1 / (n * (n - 1)), 1 / (m * (m - 1)), -1 / (n * m)
 
-    For the marks a of the smaller sample's bins, the pairs within it sum to aᵀSa. The other pairs
-    follow by subtraction from each bin's own sum, so the whole is one quadratic form in a.
+
+def centred(marks: Floats, n: int, m: int) -> Floats:
+    """The marks less the constant with which the MMD² has no term that is linear in them."""
+    within, others, between = _pair_weights(n, m)
+    return marks - (others - between) / (within + others - 2 * between)
+
+
+def statistics(forms: Floats, sums: Floats, n: int, m: int) -> Floats:
+    """The unbiased MMD² as [kernels, labellings].
+
+    `sums` is [kernels, bins, bins] above the diagonal, and `forms` is uᵀSu for `centred` marks u.
     """
-    marks = (is_source if n <= m else ~is_source).T.to(sums.dtype).contiguous()
-    n, m = sorted((n, m))
-    within, others, between = 2 / (n * (n - 1)), 2 / (m * (m - 1)), -2 / (n * m)
-    of_bins = sums.sum(1) + sums.sum(2)
-    forms = sums * (within + others - 2 * between)
-    forms.diagonal(0, 1, 2).add_(of_bins, alpha=between - others)  # a mark is its own square
-    found = torch.stack([(form @ marks).mul_(marks).sum(0) for form in forms])
-    return found.add_(of_bins.sum(1, keepdim=True), alpha=others / 2)
+    within, others, between = _pair_weights(n, m)
+    square = within + others - 2 * between
+    rest = (within * others - between**2) / square * sums.sum((1, 2))
+    return np.asarray(2 * square * forms + 2 * rest[:, None])
 
 
 def as_if_rows_moved(
-    permuted: Tensor, sums: Tensor, bins: Bins, is_source: Tensor, shares: NDArray[np.float64]
-) -> Tensor:
+    permuted: Floats, sums: Floats, bins: Bins, marks: Floats, shares: Floats
+) -> Floats:
     """One kernel's `permuted` statistics, as they would be had single rows been dealt out.
 
     Whole bins deal the real source out far less evenly than rows would. If the samples differ, that
@@ -111,44 +120,50 @@ def as_if_rows_moved(
     labelling, until the source keeps a share of its own rows from `shares`. The statistic is
     quadratic in the marks, so that takes only its slope and its curvature in this direction.
     """
-    (n, m), sizes, real = bins.rows(), bins.sizes(), bins.is_source.numpy()
-    within, others, between = 1 / (n * (n - 1)), 1 / (m * (m - 1)), -1 / (n * m)
-    square, both_ways = within + others - 2 * between, (sums + sums.T).numpy()
-    # A step along it gives the source one more of its own rows, and one less of the others.
-    direction = np.where(real, 1 / n, -1 / m)
-    pull = both_ways @ direction
+    (n, m), real = bins.rows(), bins.is_source
+    within, others, between = _pair_weights(n, m)
+    square, samples = within + others - 2 * between, np.array([real, ~real], float)
+    with_samples = samples @ (sums + sums.T)
+    of_source, of_target = (with_samples * samples).sum(1) * (within, others)
+    # A step gives the source one more of its own rows, and one less of the others.
+    step = np.array([1 / n, -1 / m])
+    pull = step @ with_samples
     # A mark that is a fraction is not its own square. So each row's pair with itself is put in, at
     # the mean K within its sample, and taken out again in proportion to the mark.
-    of_source, of_target = real @ both_ways @ real * within, ~real @ both_ways @ ~real * others
-    curvature = square * (pull + sizes * direction * np.where(real, of_source, of_target))
-    slopes, own_rows = np.stack([2 * curvature, sizes * real]) @ is_source.numpy().T.astype(float)
+    curvature = square * (pull + bins.sizes * ((step * (of_source, of_target)) @ samples))
+    slopes = np.einsum("pb,b->p", marks, 2 * curvature)
     slopes += 2 * (between - others) * pull.sum() - square * (of_source - of_target)
-    steps = shares * n - own_rows
-    return permuted + torch.from_numpy(steps * (slopes + steps * (curvature @ direction)))
+    steps = shares * n - np.einsum("pb,b->p", marks, bins.sizes * samples[0])
+    return np.asarray(permuted + steps * (slopes + steps * (step @ samples @ curvature)))
 
 
-def rounding_bounds(sums: Tensor, bins: Bins, n: int, m: int, dtype: torch.dtype) -> Tensor:
-    """For each kernel, how far apart rounding in that dtype can put two equal statistics."""
-    of_bins = np.where(bins.is_source.numpy(), 1 / (n - 1), 1 / (m - 1))
-    magnitudes = 2 * np.einsum("kpq,pq->k", np.abs(sums.numpy()), np.outer(of_bins, of_bins))
+def rounding_bounds(sums: Floats, bins: Bins, epsilon: float) -> Floats:
+    """For each kernel, how far apart rounding of that size can put two equal statistics."""
+    n, m = bins.rows()
+    of_bins = np.where(bins.is_source, 1 / (n - 1), 1 / (m - 1))
     # In float64 the sums over the bins round more than the sums within them.
-    return torch.from_numpy(magnitudes[:, None] * max(4 * torch.finfo(dtype).eps, 1e-13))
+    size = np.einsum("kab,b->ka", np.abs(sums), of_bins) @ of_bins
+    return np.asarray(size * (2 * max(4 * epsilon, 1e-13)))[:, None]
 
 
-def combined_p_value(statistics: Tensor, rounding: Tensor, weights: Tensor) -> float:
+def combined_p_value(statistics: Floats, rounding: Floats, weights: Floats) -> float:
     """From [kernels, 1 + permutations] statistics, of which the first are the real samples'.
 
     Each kernel's are standardised, the real ones among them. So all labellings are treated alike,
     and the level is exact. A labelling's score is a soft maximum over the kernels. A tie within
     the bounds on `rounding` counts as reaching the real one.
     """
-    found, bounds = statistics.numpy(), np.maximum(rounding.numpy(), 1e-300)
-    centred = found - found.mean(1, keepdims=True)
+    count, bounds = statistics.shape[1], np.maximum(rounding, 1e-300)
+    scores = statistics - statistics.sum(1, keepdims=True) / count
     # Dividing by the largest first keeps the squares of a narrow kernel's tiny values in range.
-    largest = np.maximum(np.abs(centred).max(1, keepdims=True), bounds)
-    spread = largest * np.sqrt(np.square(centred / largest).mean(1, keepdims=True))
-    centred[:, 1:] += rounding.numpy()
-    exponents = centred * (2 / np.maximum(spread, bounds)) + np.log(weights.numpy())[:, None]
-    peak = exponents.max(0)
-    scores = peak + np.log(np.exp(exponents - peak).sum(0))
-    return int(np.count_nonzero(scores >= scores[0])) / len(scores)
+    largest = np.maximum(np.abs(scores).max(1, keepdims=True), bounds)
+    scores /= largest
+    spread = np.sqrt(np.einsum("kp,kp->k", scores, scores) / count)[:, None]
+    scores[:, 1:] += rounding / largest
+    scores *= 2 / np.maximum(spread, bounds / largest)
+    # Only the order matters, and a score that overflows or vanishes is far from the real one.
+    scores -= scores[:, 0].max()
+    np.exp(np.minimum(scores, 500, out=scores), out=scores)
+    # A kernel that is 0 for all pairs, as a narrow one is with many features, ranks no labelling.
+    totals = np.einsum("k,kp->p", weights * (rounding[:, 0] > 0), scores)
+    return float(np.mean(totals >= totals[0]))

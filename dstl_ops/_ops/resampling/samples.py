@@ -1,17 +1,17 @@
 """The samples of a two-sample test: from what users hold to rows that can be trusted."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...backends.constants import SAMPLED_STEPS
+from ...backends.facts import SHARED_FACTS
 from ...backends.interface import Features
-from ...backends.torch_compat import concatenate
+from . import series
 
-# The typical spread is judged from this many evenly spaced rows.
-SAMPLED_ROWS = 64
-# A value this many times as far out leaves the others too few of float32's digits.
+# A value this many times as far out as is typical leaves the others too few of float32's digits.
 MAX_FLOAT32_OUTLIER = 1e3
 
 
@@ -43,7 +43,7 @@ def matched_by_name(source: Any, target: Any) -> tuple[Any, Any]:
 
 
 def as_rows(name: str, values: Any) -> Tensor:
-    """At least two dimensions of finite floats. Integers and booleans become float64."""
+    """At least two dimensions of floats. Integers and booleans become float64."""
     if isinstance(values, Tensor) and values.is_mps:
         values = values.cpu()  # as a loss does
     elif not isinstance(values, Tensor):
@@ -60,26 +60,40 @@ def as_rows(name: str, values: Any) -> Tensor:
     rows: Tensor = (
         values.detach() if values.is_floating_point() or values.is_complex() else values.double()
     )
-    rows = rows[:, None] if rows.ndim == 1 else rows
+    return rows[:, None] if rows.ndim == 1 else rows
+
+
+def require_finite(name: str, rows: Tensor) -> Tensor:
     # The sum is the quickest thing that every such value spoils. It can also overflow.
-    if rows.ndim > 1 and not rows.sum().isfinite() and not rows.isfinite().all():
-        row, column = (~rows.flatten(1).isfinite()).nonzero()[0].tolist()
+    if not rows.sum().isfinite() and not rows.isfinite().all():
+        row, column = (~rows.isfinite()).nonzero()[0].tolist()
         raise ValueError(
             f"{name} has a NaN, an infinity or a masked value in row {row}, column {column}"
         )
     return rows
 
 
-def widened_for_outliers(features: Features) -> Features:
-    """In float64 if a few values lie so far out that float32 would lose the others' differences."""
-    if features[0].dtype is torch.float64:
-        return features
-    drawn = concatenate([x[:: max(1, 2 * len(x) // SAMPLED_ROWS)] for x in features]).float()
-    steps = drawn.diff(dim=0).abs_().amax(1)
-    # An outlier spoils two steps, hence the quartile. It is NaN if the sampled rows are all equal.
-    typical = steps.where(steps > 0, torch.nan).nanquantile(0.25, interpolation="lower")
-    ends = concatenate([end(x, 0, True) for x in features for end in (torch.amin, torch.amax)])
-    farthest = (ends - drawn[0]).abs_().max()
-    if farthest <= MAX_FLOAT32_OUTLIER * typical:
-        return features
-    return [x.double() for x in features]
+class Findings(NamedTuple):
+    """What follows from the facts of `Backend.inspect_samples`."""
+
+    extent: float  # which is not finite if a value is not
+    typical_step: float
+    neighbour_scores: list[float]
+
+    @classmethod
+    def of(cls, on_host: Tensor) -> "Findings":
+        facts = on_host.numpy()
+        largest = facts[:, :, : 1 + SAMPLED_STEPS].max(1)
+        # An outlier spoils two steps, hence the quartile. Equal rows show no spread at all.
+        steps = sorted([x for x in largest[:, 1:].ravel().tolist() if x > 0]) or [0.0]
+        columns = facts[:, :, SHARED_FACTS:].reshape(2, facts.shape[1], 2, -1)
+        with np.errstate(all="ignore"):
+            of_rows = facts[:, :, 1 + SAMPLED_STEPS : SHARED_FACTS].sum(1, dtype=np.float64)
+        scores = [series.score_of(of_rows[i], columns[i, :, 0], columns[i, :, 1]) for i in range(2)]
+        return cls(float(largest[:, 0].max()), steps[(len(steps) - 1) // 4], scores)
+
+    def widened_for_outliers(self, features: Features) -> Features:
+        """In float64 if a few values lie so far out that float32 would lose the others."""
+        is_narrow = self.extent <= MAX_FLOAT32_OUTLIER * self.typical_step
+        is_fine = is_narrow or features[0].dtype is torch.float64
+        return features if is_fine else [x.double() for x in features]

@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...backends.interface import accumulation_dtype
-
 Rows = NDArray[np.floating[Any]]
 
-# Neighbours are compared in the first so many rows. By chance they pass this score once in 2,000.
-NEIGHBOUR_ROWS, MAX_NEIGHBOUR_SCORE = 1024, 3.5
+# By chance, neighbouring rows pass this score once in 2,000 tests.
+MAX_NEIGHBOUR_SCORE = 3.5
 # Runs whose neighbours score less than this have outlasted the dependence.
 FADED_SCORE = 2.0
 # A sample's course is the means of so many runs. If it is sorted, their neighbours keep this share
@@ -40,13 +38,6 @@ class Order(NamedTuple):
     run: int = 1  # the least power of two of rows that outlasts their dependence
     is_sorted: bool = False
     course: Rows | None = None
-
-
-def neighbour_score(rows: Tensor) -> float:
-    z = rows[:NEIGHBOUR_ROWS].to(accumulation_dtype(rows.dtype))
-    z = z - z[0]  # so that a constant column gives exactly 0
-    z -= z.mean(0)
-    return _score((z[:-1] * z[1:]).cpu().numpy())
 
 
 def are_alike(first_score: float, second_score: float) -> bool:
@@ -102,14 +93,20 @@ def announce(block: int, least_rows: int, stacklevel: int) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
 
 
-def _score(products: Rows) -> float:
-    """Of all columns together, or of the highest alone, less what so many reach by chance."""
+def score_of(of_rows: Rows, sums: Rows, squares: Rows) -> float:
+    """Of all columns together, or of the highest alone, less what so many reach by chance.
+
+    It takes the products summed over each row, and each column's sum of them and of their squares.
+    """
     with np.errstate(all="ignore"):
-        of_rows = products.sum(1, dtype=np.float64)
-        together = np.nan_to_num(of_rows.sum() / np.linalg.norm(of_rows))
-        of_columns = products.sum(0) / np.sqrt(np.einsum("ik,ik->k", products, products))
-    highest = of_columns.max(initial=0, where=np.isfinite(of_columns))
-    return max(float(together), math.sqrt(max(highest**2 - 2 * math.log(len(of_columns)), 0)))
+        together, of_columns = of_rows.sum() / np.sqrt(of_rows @ of_rows), sums / np.sqrt(squares)
+    of_columns = of_columns[np.isfinite(of_columns)]
+    excess = float(of_columns.max(initial=0)) ** 2 - 2 * math.log(max(len(of_columns), 1))
+    return max(float(together) if math.isfinite(together) else 0, math.sqrt(max(excess, 0)))
+
+
+def _score(products: Rows) -> float:
+    return score_of(products.sum(1), products.sum(0), np.einsum("ik,ik->k", products, products))
 
 
 def _correlation(z: Rows) -> float:

@@ -8,7 +8,9 @@ from torch import Tensor, float32, float64
 
 from .. import constants
 from ..convlstm import ConvLstmArgs, ConvLstmResults
-from ..interface import Features, Kernel, Operands, Plan, Problem, reject_values
+from ..facts import empty_facts
+from ..interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem, reject_values
+from ..median import block_shape, median_blocks
 from .extension import (
     NativeBackend,
     batch_tuple,
@@ -73,13 +75,18 @@ class CpuBackend(NativeBackend):
             for result, wide in zip(results, found, strict=True):
                 result.copy_(wide)
 
-    def median_distance(self, blocks: Tensor) -> Tensor:
-        rows, result = blocks.flatten(0, 1).contiguous(), blocks.new_empty((), dtype=float64)
-        batch = batch_tuple((rows[:1], rows[1:]), Operands(), [result])
-        threads = torch.get_num_threads()
-        return result.fill_(
-            self.kernels.median(_DISTANCES, _TILES, batch, blocks.shape[1], threads)
-        )
+    def write_median(self, source: Tensor, target: Tensor, result: Tensor) -> None:
+        blocks, rows = block_shape(source.shape[0] + target.shape[0])
+        if blocks > 1:
+            source, target = median_blocks(source, target).flatten(0, 1).tensor_split(2)
+        batch = batch_tuple((source, target), NO_OPERANDS, [result])
+        result.fill_(self.kernels.median(_DISTANCES, _TILES, batch, rows, torch.get_num_threads()))
+
+    def inspect_samples(self, samples: Features) -> Tensor:
+        facts = empty_facts(samples[0], samples[0].shape[1])
+        batch = batch_tuple(samples, NO_OPERANDS, [facts])
+        self.kernels.inspect_samples(batch, torch.get_num_threads())
+        return facts
 
     def sum_blocks(self, *arguments: Any) -> Tensor:
         sums, native = block_sums_arguments(*arguments)

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..constants import COVARIANCES, FLOAT32, HALF_PRODUCTS, MAX_DIFFERENCE_ROWS, TILES
+from ..constants import COVARIANCES, FACTS_BAND, FLOAT32, HALF_PRODUCTS, MAX_DIFFERENCE_ROWS, TILES
 from ..convlstm import ConvLstmArgs, ConvLstmResults
+from ..facts import empty_facts
 from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
-from ..interface import Features, Operands, Plan, Problem, UnavailableError
+from ..interface import NO_OPERANDS, Features, Operands, Plan, Problem, UnavailableError
+from ..median import block_shape
 from ..torch_compat import current_stream
 from .extension import (
     NativeBackend,
@@ -28,6 +30,8 @@ MIN_HALF_PRODUCTS = 2**31
 
 
 class CudaBackend(NativeBackend):
+    queues_work = True
+
     def __init__(self, device: torch.device) -> None:
         module = import_extension("_cuda", "reinstall dstl_ops with DSTL_OPS_CUDA=1")
         require_nvidia_gpu()
@@ -96,6 +100,16 @@ class CudaBackend(NativeBackend):
         is_float64 = factor.dtype is torch.float64
         with self.on_device():
             self.kernels.scale_gradients(arrays, factor.data_ptr(), is_float64, self.stream())
+
+    def write_median(self, source: Tensor, target: Tensor, result: Tensor) -> None:
+        batch = batch_tuple((source, target), NO_OPERANDS, [result])
+        self._launch(self.kernels.median, batch, *block_shape(batch[0] + batch[1]))
+
+    def inspect_samples(self, samples: Features) -> Tensor:
+        facts = empty_facts(samples[0], FACTS_BAND)
+        with self.on_device():
+            self.kernels.inspect_samples(batch_tuple(samples, NO_OPERANDS, [facts]), self.stream())
+        return facts
 
     def sum_blocks(self, problem: Problem, plan: Plan, *arguments: Any) -> Tensor:
         return self._sum_blocks(self.tensor_cores.allows(plan), problem, plan, *arguments)

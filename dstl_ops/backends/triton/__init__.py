@@ -37,6 +37,7 @@ Trial = Callable[[bool], Sequence[Tensor]]
 
 class TritonBackend(Backend):
     cheap_float64_products = float("inf")  # CORAL is the reference's, and so needs no retry
+    queues_work = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

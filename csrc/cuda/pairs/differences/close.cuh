@@ -30,12 +30,7 @@ DSTL_DEVICE int list_bits(unsigned* bits, int words, std::uint16_t* list) {
     own[w] = word < words ? bits[word] : 0;
     count += __popc(own[w]);
   }
-  int end = count;
-  DSTL_UNROLL
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int earlier = __shfl_sync(~0u, end, (lane() - step) & (kWarp - 1));
-    if (lane() >= step) end += earlier;
-  }
+  const int end = warp_prefix_sum(count);
   list += end - count;
   DSTL_UNROLL
   for (int w = 0; w < kOwnWords; ++w) {
