@@ -57,7 +57,7 @@ class DistanceTile {
     corner_ = {(int(blockIdx.x) - across * (across + 1) / 2) * kEdge, across * kEdge};
     DSTL_UNROLL
     for (int e = 0; e < kOwnRows; ++e) {
-      const int place = corner_[own_row(e) / kEdge] + own_row(e) % kEdge;
+      const int place = corner_[2 * e / kOwnRows] + own_row(e) % kEdge;
       rows_[e] = plan.drawn_row(blockIdx.y, lesser(place, plan.block_rows - 1));
     }
   }
