@@ -101,6 +101,16 @@ def test_a_tensor_bandwidth_is_learnable(device, variant, shape):
     assert run(dstl_ops, device, torch.float32) == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_float64_bandwidth_of_one_element_leaves_its_layer_in_float32(device):
+    def run(shape):
+        bandwidth = torch.full(shape, 11.0, dtype=torch.float64, device=device, requires_grad=True)
+        case = make("jmmd", fix_sigma=(bandwidth, None)).to(device)
+        loss = case.call(dstl_ops, case.features)
+        return loss.dtype, loss.item(), torch.autograd.grad(loss, bandwidth)[0].item()
+
+    assert run((1,)) == run(())
+
+
 @both_paths
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 0.0, -1.0])
 def test_a_bad_tensor_bandwidth_gives_nan(device, bad, shape):

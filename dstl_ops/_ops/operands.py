@@ -91,6 +91,7 @@ def attach_bandwidths(
         if needs_derivative(given):
             # torch.compile refuses a second derivative only if backward reads the tensor itself.
             excess = (values[-1] / (given if given.device == device else wide)).sqrt() - 1
+            excess = excess.reshape(())  # with a dimension, its float64 would spread to the rows
             own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
             # Any point serves as the centre, and one near the rows does not cancel. This median of
             # three stays there, where an outlier would drag the mean away.
