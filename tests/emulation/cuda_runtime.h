@@ -38,7 +38,7 @@ struct Stream {
   std::int64_t launches, most_shared_bytes;
   std::int64_t matrix_products;
   std::int64_t shared_accesses, bank_conflicts;  // of cp.async and ldmatrix, by lane
-  std::int64_t bit_scans;  // the kernels make one for each close pair they visit
+  std::int64_t bit_scans;         // the kernels make one for each close pair they visit
   const void* last_kernels[256];  // of launch i at i % 256, if it has dynamic shared memory
 };
 inline Stream* stream;  // of the launch that is running
@@ -52,6 +52,8 @@ inline void fail(const char* reason) { failure = failure ? failure : reason; }
 bool run_grid(const std::function<void()>& thread, std::size_t dynamic_shared_bytes);
 void* dynamic_shared_memory(std::size_t bytes);
 bool block_barrier(bool vote);
+// Copies are grouped into phases by their number, which every block counts afresh.
+void restart_copy_phases();
 
 // Waits for the whole warp, and then runs the instruction once, on the operands of all its lanes.
 using WarpInstruction = void (*)(void* const* operands);
@@ -170,7 +172,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (config->dynamicSmemBytes > emulation::reserved_shared_bytes[reinterpret_cast<void*>(kernel)])
     return cudaErrorInvalidConfiguration;
   emulation::Stream& stream = *(emulation::stream = config->stream);
-  stream.last_kernels[stream.launches++ % 256] = config->dynamicSmemBytes ? reinterpret_cast<void*>(kernel) : nullptr;
+  stream.last_kernels[stream.launches++ % 256] =
+      config->dynamicSmemBytes ? reinterpret_cast<void*>(kernel) : nullptr;
   stream.most_shared_bytes =
       std::max<std::int64_t>(stream.most_shared_bytes, config->dynamicSmemBytes);
   if (stream.dry) return cudaSuccess;

@@ -105,6 +105,7 @@ void run_block() {
     fibers[t].finished = false;
     fibers[t].waits_at = nullptr;
   }
+  restart_copy_phases();
   std::memset(shared_memory, 0xff, shared_bytes);  // NaN as any float
   threadIdx.x = stream->falling ? threads - 1 : 0;
   switch_context(launcher, fibers[threadIdx.x].resume);

@@ -176,3 +176,12 @@ void mma(float* c, const Matrices& a, unsigned b0, unsigned b1) {
 }
 
 }  // namespace dstl::cuda::ptx
+
+void emulation::restart_copy_phases() {
+  using namespace dstl::cuda::ptx;
+  for (unsigned t = 0; t < blockDim.x; ++t) {
+    const unsigned used = std::min<unsigned>(copies_of_thread[t].started, kMostLead);
+    std::fill_n(&copy_phases[t / kPhaseLanes][0], used, CopyPhase{});
+    copies_of_thread[t].started = 0;
+  }
+}
