@@ -20,7 +20,8 @@ void with_full_format(const Plan& plan, bool on_tensor_cores, Visit visit) {
 template <class F, class Visit>
 void with_tile_edge(const Batch& batch, const Stream& stream, Visit visit) {
   if constexpr (F::kUsesTensorCores)
-    if (suits_large_tiles(batch, stream)) return visit(std::integral_constant<int, kLargeTile>{});
+    if (!stream.device.is_sm_75 && suits_large_tiles(batch, stream))
+      return visit(std::integral_constant<int, kLargeTile>{});
   visit(std::integral_constant<int, kSmallTile>{});
 }
 
@@ -31,7 +32,7 @@ Device::Device(int index) : index(index) {
   check(cudaSetDevice(index));
   check(cudaFuncGetAttributes(&attributes, survey_batch<float>));
   // The code's own target counts, since a later GPU may be running code that was built for sm_75.
-  has_tensor_cores = attributes.ptxVersion >= 80;
+  is_sm_75 = attributes.ptxVersion < 80;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
   check(cudaDeviceGetAttribute(&float64_slowdown, cudaDevAttrSingleToDoublePrecisionPerfRatio,
@@ -49,7 +50,8 @@ void discrepancy(const Device& device, const LossArgs& args, bool on_tensor_core
                  const Allocate& allocate, std::uintptr_t handle) {
   const Stream stream(device, handle);
   const Plan& plan = args.plan;
-  if (on_tensor_cores && plan.algorithm == TILES && plan.precision == HALF_PRODUCTS)
+  if (on_tensor_cores && !device.is_sm_75 && plan.algorithm == TILES &&
+      plan.precision == HALF_PRODUCTS)
     return run_pass<TileSum<Half, kLargeTile>>(args, allocate, stream);
   with_full_format(plan, on_tensor_cores, [&](auto format) {
     using F = decltype(format);
@@ -67,7 +69,7 @@ void sum_blocks(const Device& device, LossArgs args, const Bins& bins, bool on_t
   // Each scale is summed by itself, however narrow. So near pairs need their distances right, as
   // they do under a kernel that is not smooth.
   args.problem.kernel[0].traits.is_smooth = false;
-  with_full_format(args.plan, on_tensor_cores, [&](auto format) {
+  with_full_format(args.plan, on_tensor_cores && !device.is_sm_75, [&](auto format) {
     using F = decltype(format);
     run_pass<BlockSums<F, F::kUsesTensorCores ? kLargeTile : kSmallTile>>(args, allocate, stream,
                                                                           bins);

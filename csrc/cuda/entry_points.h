@@ -15,9 +15,9 @@ using Allocate = std::function<std::uintptr_t(Index)>;
 
 struct Device {
   int index, multiprocessors;
-  int shared_bytes;       // the most that a block can have
-  int float64_slowdown;   // against float32
-  bool has_tensor_cores;  // and whether this build has kernels for them
+  int shared_bytes;      // the most that a block can have
+  int float64_slowdown;  // against float32
+  bool is_sm_75;         // of the code that runs, which then has no large tiles
   // Whether each array of a workspace is allocated alone, so that a memory checker sees its bounds.
   bool separates_arrays = false;
 

@@ -21,7 +21,7 @@ PYBIND11_MODULE(_cuda, module) {
       .def_readonly("multiprocessors", &cuda::Device::multiprocessors)
       .def_readwrite("shared_bytes", &cuda::Device::shared_bytes)
       .def_readonly("float64_slowdown", &cuda::Device::float64_slowdown)
-      .def_readonly("has_tensor_cores", &cuda::Device::has_tensor_cores)
+      .def_readonly("is_sm_75", &cuda::Device::is_sm_75)
       .def_readwrite("separates_arrays", &cuda::Device::separates_arrays)
       .def("discrepancy",
            [](const cuda::Device& device, const ProblemTuple& problem, const PlanTuple& plan,

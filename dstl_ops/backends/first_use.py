@@ -56,7 +56,7 @@ class TensorCoreCheck:
         device: torch.device,
         discrepancy: Discrepancy,
         sum_blocks: SumBlocks,
-        layer: tuple[LayerPass, LayerPass],
+        layer: tuple[LayerPass, LayerPass] | None,
         cases: Sequence[Case],
     ) -> None:
         self.name, self.device, self.cases = name, device, cases
@@ -102,8 +102,9 @@ class TensorCoreCheck:
         for case in self.cases:
             yield partial(self._loss, case), case.precision
         yield self._block_sums, FLOAT32
-        yield partial(self._layer, torch.float32), FLOAT32
-        yield partial(self._layer, torch.float16), HALF_PRODUCTS
+        if self.layer:
+            yield partial(self._layer, self.layer, torch.float32), FLOAT32
+            yield partial(self._layer, self.layer, torch.float16), HALF_PRODUCTS
 
     def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
         problem, algorithm, _, width, rows = case
@@ -120,7 +121,13 @@ class TensorCoreCheck:
         starts = torch.tensor([0, 50, 131, 137], device=self.device)
         return [self.sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
 
-    def _layer(self, dtype: torch.dtype, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+    def _layer(
+        self,
+        fused: tuple[LayerPass, LayerPass],
+        dtype: torch.dtype,
+        on_tensor_cores: bool,
+        precision: int,
+    ) -> list[Tensor]:
         """The other way is the reference in float64, since cuDNN may round to TF32."""
         generator = torch.Generator().manual_seed(0)
         shapes = (2, 2, 2, 131), (20, 2, 5), (20, 5, 5), (20,), (4, 2, 3), (2, 2, 5, 66)
@@ -131,7 +138,7 @@ class TensorCoreCheck:
         attention = attention.to(accumulation_dtype(attention.dtype))
         layer = ConvLstmArgs(frames, weight_ih, weight_hh, bias, attention, None, None, 2)
         plain = REFERENCE.layer_forward, REFERENCE.layer_backward
-        forward, backward = self.layer if on_tensor_cores else plain
+        forward, backward = fused if on_tensor_cores else plain
         output, _, *tape = forward(layer, True)
         return [
             x.cpu() for x in (output, *backward(layer, output, *tape, upstream, None, True)[:5])

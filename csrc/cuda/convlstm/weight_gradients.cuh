@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlock
     advance(fetched);
   };
   Fragment<float> total[Product::kFragments] = {};
-  pipeline<Product::kStages>(frames * slabs, fetch, [&](int slab, int stage) {
+  pipeline(frames * slabs, fetch, [&](int slab, int stage) {
     const auto left = [&](int across, int depth) {
       return F::template load<kLeft, true>(stages.slab[stage][kLeft].matrix().from(depth, across));
     };

@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kThreads)
   finish_loss(call, sums, gridDim.x);
 }
 
-template <class F>
+template <class F, int Stages = kStages>
 union CovarianceGradientMemory {
-  typename CovarianceProduct<F>::template Stages<false> stages;
+  typename CovarianceProduct<F>::template Stages<false, Stages> stages;
   ParkedTile<typename F::Scalar, kSmallTile> parked;
 };
 
@@ -162,11 +162,12 @@ class CovarianceSum {
 
   void launch(const Call<T>& call, const Survey& survey, const Stream& stream) const {
     packed_.launch(call, survey, stream);
-    stream.launch_with<typename CovarianceProduct<F>::template Stages<true>>(
+    stream.launch_with<typename CovarianceProduct<F>::template Stages<true>,
+                       typename CovarianceProduct<F>::template Stages<true, 1>>(
         sum_covariances<F, T>, dim3(m_.tiles * m_.tiles, m_.splits), call, m_);
     stream.launch(add_partials<F, T>, adding_blocks_, kThreads, call, m_);
     if (!call.batch.wants_gradient()) return;
-    stream.launch_with<CovarianceGradientMemory<F>>(
+    stream.launch_with<CovarianceGradientMemory<F>, CovarianceGradientMemory<F, 1>>(
         covariance_gradient<F, T>, unsigned(packed_.rows / kSmallTile * m_.tiles), call, m_);
   }
 

@@ -80,26 +80,32 @@ class SlabCursor {
   const bool is_inside_;
 };
 
+// Code for sm_75 has no copies that run ahead. A second stage would only keep other blocks out.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kStages = 1;
+#else
+constexpr int kStages = 2;
+#endif
+
 // For each step, calls fetch(step, stage) to start its copies, and use(step, stage) once they have
-// arrived. The copies run Stages − 1 steps ahead. The whole block calls this, and needs a barrier
+// arrived. The copies run kStages − 1 steps ahead. The whole block calls this, and needs a barrier
 // before it does anything else with the stages.
-template <int Stages, class Fetch, class Use>
+template <class Fetch, class Use>
 DSTL_DEVICE void pipeline(int steps, Fetch fetch, Use use) {
   __syncthreads();  // all have left what was in the stages' place
-  DSTL_UNROLL
-  for (int step = 0; step < Stages - 1; ++step) {
-    if (step < steps) fetch(step, step);
-    ptx::commit_copies();
-  }
+  if (steps > 0) fetch(0, 0);
+  ptx::commit_copies();
   DSTL_NO_UNROLL
-  for (int step = 0, stage = 0, free = Stages - 1; step < steps; ++step) {
-    ptx::wait_for_copies<Stages - 2>();
-    __syncthreads();  // the step's copies are visible, and all have left the free stage
-    if (step + Stages - 1 < steps) fetch(step + Stages - 1, free);
+  for (int step = 0, stage = 0; step < steps; ++step, stage ^= kStages - 1) {
+    ptx::wait_for_copies<0>();
+    __syncthreads();  // the step's copies are visible, and all have left the other stage
+    if constexpr (kStages == 1) {
+      use(step, stage);
+      __syncthreads();
+    }
+    if (step + 1 < steps) fetch(step + 1, stage ^ (kStages - 1));
     ptx::commit_copies();
-    use(step, stage);
-    free = stage;
-    stage = stage == Stages - 1 ? 0 : stage + 1;
+    if constexpr (kStages == 2) use(step, stage);
   }
 }
 

@@ -20,9 +20,12 @@ struct TileProduct {
   using T = typename F::Scalar;
   static constexpr int kDown = Edge / (4 * kStep), kAcross = Edge / (2 * kStep);
   static constexpr int kFragments = kDown * kAcross;  // of a warp
-  // Of a slab, which takes whole cache lines. A small tile needs two to be worth a barrier.
-  static constexpr int kDepth = (F::kUsesTensorCores && Edge == kSmallTile ? 256 : 128) / F::kBytes;
-  static constexpr int kStages = 2;
+  // Of a slab, which takes whole cache lines. A small tile needs two to be worth a barrier. But
+  // with one stage, only a second block can hide the loads, and that needs the room.
+  static constexpr DSTL_SHARED int depth_for(int stages) {
+    return (F::kUsesTensorCores && Edge == kSmallTile && stages > 1 ? 256 : 128) / F::kBytes;
+  }
+  static constexpr int kDepth = depth_for(kStages);
   // While one block multiplies, another can be in its epilogue or wait for memory.
   static constexpr int kResidentBlocks = sizeof(T) == 8                              ? 1
                                          : F::kUsesTensorCores && Edge == kSmallTile ? 3
@@ -32,11 +35,11 @@ struct TileProduct {
   static constexpr int kUnrolledRuns = F::kUsesTensorCores && Edge == kSmallTile ? 4 : 1;
 
   // The depth runs along a slab's rows or, if it is transposed, down its columns.
-  template <bool IsTransposed>
-  using SlabOf = Slab<F, IsTransposed ? kDepth : Edge, IsTransposed ? Edge : kDepth>;
-  template <bool IsTransposed>
+  template <bool IsTransposed, int Count = kStages, int Depth = depth_for(Count)>
+  using SlabOf = Slab<F, IsTransposed ? Depth : Edge, IsTransposed ? Edge : Depth>;
+  template <bool IsTransposed, int Count = kStages>
   struct Stages {
-    SlabOf<IsTransposed> slab[kStages][2];
+    SlabOf<IsTransposed, Count> slab[Count][2];
   };
 
   // The corner of one of this warp's fragments.
@@ -91,7 +94,7 @@ struct TileProduct {
       of_left.fetch_next(stages.slab[stage][kLeft]);
       of_right.fetch_next(stages.slab[stage][kRight]);
     };
-    pipeline<kStages>((depth + kDepth - 1) / kDepth, fetch, [&](int step, int stage) {
+    pipeline((depth + kDepth - 1) / kDepth, fetch, [&](int step, int stage) {
       const auto load_left = [&](int across, int k) {
         return F::template load<kLeft, IsTransposed>(
             at<IsTransposed>(stages.slab[stage][kLeft].matrix(), across, k));

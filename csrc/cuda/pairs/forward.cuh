@@ -189,10 +189,10 @@ struct LossReduction {
   }
 };
 
-template <class F, int Edge>
+template <class F, int Edge, int Stages = kStages>
 union ForwardMemory {
-  typename TileProduct<F, Edge>::template Stages<false> stages;
-  typename TileProduct<typename F::Fine, Edge>::template Stages<false> weight_stages;
+  typename TileProduct<F, Edge>::template Stages<false, Stages> stages;
+  typename TileProduct<typename F::Fine, Edge>::template Stages<false, Stages> weight_stages;
   EpilogueMemory<typename F::Scalar, Edge> epilogue;
 };
 
@@ -251,9 +251,9 @@ void launch_forward(const Call<T>& call, const Packed<F>& packed, const Panels<F
   constexpr int kLeastSplitDepth = 256, kSplitBlocks = 2;
   const SplitK<T> split =
       panels.split(panel.tile_count(), call.batch.layer[0].width / kLeastSplitDepth, kSplitBlocks);
-  stream.launch_with<ForwardMemory<F, Edge>>(pair_forward<F, Edge, Reduction, T>,
-                                             dim3(panel.tile_count(), split.count), call, packed,
-                                             panel, split, output);
+  stream.launch_with<ForwardMemory<F, Edge>, ForwardMemory<F, Edge, 1>>(
+      pair_forward<F, Edge, Reduction, T>, dim3(panel.tile_count(), split.count), call, packed,
+      panel, split, output);
 }
 
 }  // namespace dstl::cuda

@@ -102,7 +102,8 @@ class TileSum {
     const SplitK<T> split =
         panels_.split(Index(strips) * blocks, panel.columns.size() / kLeastSplitPartners,
                       TileProduct<F, Edge>::kResidentBlocks);
-    stream.launch_with<typename PanelProduct<F, Edge>::Memory>(
+    using Product = PanelProduct<F, Edge>;
+    stream.launch_with<typename Product::Memory, typename Product::template MemoryOf<1>>(
         pair_gradient<F, Edge, T>, dim3(strips, blocks, split.count), call, packed_, panel, split,
         written);
   }

@@ -48,11 +48,13 @@ struct Stream {
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
-  // For a kernel of kThreads that calls ptx::shared_memory<Layout>().
-  template <class Layout, class... Parameters, class... Arguments>
+  // For a kernel of kThreads that calls ptx::shared_memory<Layout>(). Code for sm_75 has a
+  // smaller layout, with one stage in its pipeline.
+  template <class Layout, class OneStage = Layout, class... Parameters, class... Arguments>
   void launch_with(void (*kernel)(Parameters...), dim3 grid, const Arguments&... arguments) const {
-    device.reserve_shared_memory(reinterpret_cast<const void*>(kernel), sizeof(Layout));
-    const cudaLaunchConfig_t config = configure(grid, kThreads, sizeof(Layout));
+    const int bytes = device.is_sm_75 ? sizeof(OneStage) : sizeof(Layout);
+    device.reserve_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+    const cudaLaunchConfig_t config = configure(grid, kThreads, bytes);
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 

@@ -1,7 +1,7 @@
 // The instructions that CUDA C++ has no plain name for, each behind a thin wrapper.
 //
 // The emulator replaces this one file with twins that run on the host: see tests/emulation. Code
-// built for sm_75 holds the tensor-core kernels too, but never launches them.
+// built for sm_75 holds the kernels of large tiles too, but never launches them.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -82,7 +82,12 @@ __device__ __forceinline__ void mma(float* c, const Matrices& a, unsigned b0, un
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
-  __trap();
+  for (int half = 0; half < 2; ++half)
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 #endif
 }
 

@@ -27,6 +27,8 @@ from .extension import (
 
 # One product in place of three must save more time than the launches of a retry that does nothing.
 MIN_HALF_PRODUCTS = 2**31
+# The small chips of sm_75, as in a GTX 1660, take the tensor cores' instructions but have none.
+MOST_WITHOUT_TENSOR_CORES = 24  # multiprocessors
 
 
 class CudaBackend(NativeBackend):
@@ -46,20 +48,21 @@ class CudaBackend(NativeBackend):
 
     def use(self, kernels: Any, device: torch.device) -> None:
         self.kernels = kernels
+        layer = (
+            partial(NativeBackend.fused_forward, self),
+            partial(NativeBackend.fused_backward, self),
+        )
         self.tensor_cores = TensorCoreCheck(
             "CUDA",
             device,
             self._discrepancy,
             self._sum_blocks,
-            (
-                partial(NativeBackend.fused_forward, self),
-                partial(NativeBackend.fused_backward, self),
-            ),
+            None if kernels.is_sm_75 else layer,
             first_use_cases(kernels.multiprocessors),
         )
-        if kernels.has_tensor_cores:
+        if not kernels.is_sm_75:
             self.min_half_products = MIN_HALF_PRODUCTS
-        else:
+        elif kernels.multiprocessors <= MOST_WITHOUT_TENSOR_CORES:
             self.tensor_cores.verdict = False
         self.max_difference_rows = min(max(128, 2 * kernels.multiprocessors), MAX_DIFFERENCE_ROWS)
         self.cheap_float64_products = 2**20 * kernels.multiprocessors / kernels.float64_slowdown
@@ -143,7 +146,8 @@ class CudaBackend(NativeBackend):
         return fused or super().layer_backward(layer, *others)
 
     def _fuses(self, layer: ConvLstmArgs) -> bool:
-        return layer.input.dtype is not torch.float64 and self.tensor_cores.passes()
+        is_supported = layer.input.dtype is not torch.float64 and not self.kernels.is_sm_75
+        return is_supported and self.tensor_cores.passes()
 
     def launch_layer(self, layer: tuple[Any, ...]) -> bool:
         is_taken: bool = self.kernels.takes_layer(layer)

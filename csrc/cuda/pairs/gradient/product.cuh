@@ -18,18 +18,21 @@ struct PanelProduct {
 
   using LeftSlab = typename Product::template SlabOf<false>;
   using RightSlab = typename Product::template SlabOf<true>;
+  template <int Stages>
   struct Stage {
-    LeftSlab left;
-    RightSlab right;
+    typename Product::template SlabOf<false, Stages> left;
+    typename Product::template SlabOf<true, Stages> right;
   };
   struct Results {
     ParkedTile<T, Edge> products;
     alignas(16) T sums[Edge][MAX_GROUPS];
   };
-  union Memory {
-    Stage stages[Product::kStages];
+  template <int Stages>
+  union MemoryOf {
+    Stage<Stages> stages[Stages];
     Results results;
   };
+  using Memory = MemoryOf<kStages>;
 
   // The last fragment is S, of which a warp holds 16 rows.
   Fragment<T> total[Product::kFragments + 1] = {};
@@ -65,7 +68,7 @@ struct PanelProduct {
       of_right.fetch_next(memory.stages[stage].right);
       if (step == 0 && own_partner < partners.end) units[threadIdx.x] = own_unit;
     };
-    pipeline<Product::kStages>(partners.size() / kDepth, fetch, [&](unsigned step, int stage) {
+    pipeline(partners.size() / kDepth, fetch, [&](unsigned step, int stage) {
       const int* const groups = group_at ? group_at + partners.begin + step * kDepth : nullptr;
       const T unit = units[step / kSlabsPerTile];
       if (int(step) < mirrored_steps)
@@ -86,7 +89,7 @@ struct PanelProduct {
 
  private:
   template <bool IsMirrored>
-  DSTL_DEVICE void add_slab(Stage& stage, int columns, const int* groups, T unit) {
+  DSTL_DEVICE void add_slab(Stage<kStages>& stage, int columns, const int* groups, T unit) {
     const auto left = [&](unsigned row, int depth) {
       const Matrix<F> slab = stage.left.matrix();
       return F::template load<kLeft, IsMirrored>(
