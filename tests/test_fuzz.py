@@ -36,6 +36,22 @@ def test_routes(route, op):
 
 
 @pytest.mark.parametrize(
+    "case",
+    [
+        # An outlier's product with itself must stay out of the polynomial's typical term.
+        (169981725330, "block-sums", "cpu-baseline", "eager"),
+        (169981725330, "block-sums", "emulated", "eager"),
+        # Bfloat16 samples under float16 autocast.
+        (169981726660, "mmd_test", "reference", "autocast"),
+    ],
+    ids=str,
+)
+def test_rare_cases(case):
+    find_backend(case[2])
+    assert fuzz.check(fuzz.choose(*case)) is not None
+
+
+@pytest.mark.parametrize(
     "route, spoil, message",
     [
         ("eager", lambda x: x + 1e-3 * x.detach(), "result 0"),

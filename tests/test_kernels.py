@@ -111,6 +111,15 @@ def test_a_float64_bandwidth_of_one_element_leaves_its_layer_in_float32(device):
     assert run((1,)) == run(())
 
 
+def test_a_float32_bandwidth_of_one_element_keeps_float64s_digits(device):
+    def run(bandwidth):
+        case = make("mk_mmd", dtype=torch.float64, fix_sigma=bandwidth.requires_grad_())
+        loss = case.to(device).call(dstl_ops, case.to(device).features)
+        return torch.autograd.grad(loss, bandwidth)[0].item()
+
+    assert run(torch.tensor([11.0])) == run(torch.tensor(11.0))
+
+
 @both_paths
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 0.0, -1.0])
 def test_a_bad_tensor_bandwidth_gives_nan(device, bad, shape):

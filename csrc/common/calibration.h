@@ -209,7 +209,9 @@ DSTL_SHARED void calibrate(const Problem& problem, const Plan& plan, const Compo
     const double square = double(layer.scale) * layer.scale;
     layer.scatter = scatter * square;
     const double mean_distance = 2 * layer.scatter / (rows - 1);
-    layer.mean_distance = T(layer.is_radial ? mean_distance : -2 * moments.mean_square * square);
+    // A row's product with itself is left out, since an outlier's would dwarf all the others.
+    const double mean_product = (moments.mean_square * rows - scatter / rows) * square / (rows - 1);
+    layer.mean_distance = T(layer.is_radial ? mean_distance : -2 * mean_product);
 
     const double given =
         kernel.bandwidth == TENSOR_BANDWIDTH ? batch.bandwidths[l] : kernel.bandwidth;

@@ -90,8 +90,10 @@ def attach_bandwidths(
         values.append(torch.where(wide > 0, wide, math.nan).detach().reshape(()))
         if needs_derivative(given):
             # torch.compile refuses a second derivative only if backward reads the tensor itself.
-            excess = (values[-1] / (given if given.device == device else wide)).sqrt() - 1
-            excess = excess.reshape(())  # with a dimension, its float64 would spread to the rows
+            read = given if given.device == device else wide
+            # A tensor with a dimension imposes its dtype on one without. So the ratio is of equal
+            # shapes, which keeps it in float64, and then loses its shape, to keep the rows' dtype.
+            excess = (values[-1].reshape(read.shape) / read).reshape(()).sqrt() - 1
             own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
             # Any point serves as the centre, and one near the rows does not cancel. This median of
             # three stays there, where an outlier would drag the mean away.

@@ -19,7 +19,7 @@ from ..interface import (
     reject_values,
 )
 from ..median import median_blocks, median_distance
-from ..torch_compat import has_values, under_function_transform
+from ..torch_compat import concatenate, has_values, under_function_transform
 
 
 def _root(u: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ class Layer:
         self.close_fraction = (
             constants.CLOSE_FRACTION if dtype is torch.float64 else CLOSE_IN_FLOAT32
         )
-        self.stack = self.z = stack = torch.cat(list(domains)).double()
+        self.stack = self.z = stack = concatenate(domains).double()
         self.factor: Tensor | float = 1.0
         self.takes_products, self.close_pairs = True, 0
         if not self.is_radial:
@@ -265,7 +265,7 @@ def _is_usable(problem: Problem, features: Features, operands: Operands) -> Tens
     tensors = [x for x in (*features, *operands[1:]) if x is not None]
     finite = torch.stack([(x.detach() * 0).sum().double() for x in tensors]).sum() == 0
     checks = [
-        _are_probabilities(torch.cat(list(features[2 * i : 2 * i + 2])))
+        _are_probabilities(concatenate(features[2 * i : 2 * i + 2]))
         for i, spec in enumerate(problem.kernels)
         if spec.expects_probabilities
     ]
