@@ -41,6 +41,8 @@ def test_routes(route, op):
         # An outlier's product with itself must stay out of the polynomial's typical term.
         (169981725330, "block-sums", "cpu-baseline", "eager"),
         (169981725330, "block-sums", "emulated", "eager"),
+        # The second derivative of a float32 bandwidth, beside float64 rows.
+        (169981721979, "jmmd", "cpu-baseline", "func-second-derivative"),
         # Bfloat16 samples under float16 autocast.
         (169981726660, "mmd_test", "reference", "autocast"),
     ],

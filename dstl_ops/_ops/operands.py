@@ -90,7 +90,8 @@ def attach_bandwidths(
         values.append(torch.where(wide > 0, wide, math.nan).detach().reshape(()))
         if needs_derivative(given):
             # torch.compile refuses a second derivative only if backward reads the tensor itself.
-            read = given if given.device == device else wide
+            # Elsewhere the wide copy serves, so that a second derivative is rounded only once.
+            read = given if torch.compiler.is_compiling() and given.device == device else wide
             # A tensor with a dimension imposes its dtype on one without. So the ratio is of equal
             # shapes, which keeps it in float64, and then loses its shape, to keep the rows' dtype.
             excess = (values[-1].reshape(read.shape) / read).reshape(()).sqrt() - 1

@@ -1,4 +1,4 @@
-// The format of plain FMA products, for float64 and for GPUs before sm_80.
+// The format of plain FMA products, for float64 and for GPUs without tensor cores.
 //
 // A format says how a matrix stores its entries, and how a warp multiplies two operands of 16 × 16.
 // An operand has rows and depth. Here it is only a function that reads two neighbours in depth.
