@@ -15,7 +15,7 @@ from ._ops import checks, inputs
 from ._ops.autograd.loss_operator import numbers_of
 from ._ops.autograd.losses import discrepancy
 from ._ops.groups import labels, weight_matrix
-from ._ops.operands import attach_bandwidths
+from ._ops.operands import stack_bandwidths
 from ._ops.problem import KernelChoice, Setting, cached, layer_kernel, setting
 from ._ops.resampling.samples import as_rows
 from .backends import constants
@@ -77,7 +77,7 @@ def pairwise_mmd(
         values = groups if isinstance(groups, Tensor) else np.asarray(groups)
         marked = torch.as_tensor(values == against, device=rows.device).expand(rows.shape[0])
     fixed = [b if b is None else b.detach() for b in given]
-    bandwidths = attach_bandwidths([rows], fixed)[1] if fixed else None
+    bandwidths = stack_bandwidths(fixed, rows.device) if fixed else None
     found = torch.ops.dstl_ops.pairwise(rows, numbers, marked, bandwidths, numbers_of(problem))
     return found.to(x.device) if isinstance(x, Tensor) else found.numpy()
 

@@ -53,6 +53,13 @@ def test_routes(route, op):
         (275112802590, "multi_mmd", "emulated", "autocast"),
         # A spike of 39 among ones, whose rounding error Winograd's transform spreads.
         (338069626588, "layer", "cpu-baseline", "eager"),
+        # The second derivative of a learnt bandwidth that is as narrow as the clusters.
+        (334474046492, "mk_mmd", "cpu-baseline", "func-second-derivative"),
+        (334474046492, "mk_mmd", "cpu-baseline", "second-derivative"),
+        # The slope of a tanh near −1.
+        (334474050133, "step", "cpu-avx2", "eager"),
+        # A row that is far from all others gets none of their gradients' rounding errors.
+        (334474049767, "lmmd", "reference", "eager"),
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.constants import DISTINCT_PAIRS, POLYNOMIAL
+from ..backends.constants import DISTINCT_PAIRS, POLYNOMIAL, TENSOR_BANDWIDTH
 from ..backends.interface import (
     Features,
     Kernel,
@@ -73,44 +73,58 @@ def needs_derivative(x: Tensor) -> bool:
     )
 
 
-def attach_bandwidths(
-    features: Features, bandwidths: Sequence[Tensor | None], mask: Tensor | None = None
-) -> tuple[Features, Tensor]:
-    """The layers' bandwidths as one tensor, and features that carry any gradient back to them.
-
-    A kernel sees only distance / bandwidth, so widening the bandwidth is the same as shrinking the
-    features. They are scaled by a factor that is exactly 1 but has that derivative.
-    """
-    device, features, values = features[0].device, list(features), []
-    for layer, given in enumerate(bandwidths):
+def stack_bandwidths(bandwidths: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    """The layers' bandwidths in float64, with NaN for a bad one and 0 for a layer without."""
+    values = []
+    for given in bandwidths:
         if given is None:
             values.append(torch.zeros((), dtype=torch.float64, device=device))
             continue
         wide = given.to(device, torch.float64, non_blocking=given.is_cpu)
-        values.append(torch.where(wide > 0, wide, math.nan).detach().reshape(()))
-        if needs_derivative(given):
-            # torch.compile refuses a second derivative only if backward reads the tensor itself.
-            # Elsewhere the wide copy serves, so that a second derivative is rounded only once.
-            read = given if torch.compiler.is_compiling() and given.device == device else wide
-            # A tensor with a dimension imposes its dtype on one without. So the ratio is of equal
-            # shapes, which keeps it in float64, and then loses its shape, to keep the rows' dtype.
-            excess = (values[-1].reshape(read.shape) / read).reshape(()).sqrt() - 1
-            own = [x.to(accumulation_dtype(x.dtype)) for x in features[2 * layer : 2 * layer + 2]]
-            centre = _near_the_rows(torch.cat([x.detach() for x in own], -2), mask)
-            if mask is not None:  # a masked row may hold anything
-                sides = mask.split([x.shape[1] for x in own], 1)
-                own = [
-                    torch.where(y[..., None], x, centre) for x, y in zip(own, sides, strict=True)
-                ]
-            features[2 * layer : 2 * layer + 2] = [x + (x - centre) * excess for x in own]
-    return features, torch.stack(values)
+        value = wide * torch.where(wide > 0, 1.0, math.nan)
+        if torch.compiler.is_compiling() and given.device == device and needs_derivative(given):
+            # torch.compile refuses a second derivative only if backward reads the tensor itself,
+            # and otherwise drops it. So the same value is made as a quotient.
+            value = value.detach() / (value.detach() / given)
+        values.append(value.reshape(()))
+    return torch.stack(values)
 
 
-def _near_the_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
+def bandwidth_gradient(
+    problem: Problem, features: Features, operands: Operands, gradients: Sequence[Tensor]
+) -> Tensor:
+    """From the features' gradients. It is [layers], or [sets, 1, 1] for a batch of sets.
+
+    A kernel sees only distance / bandwidth, so widening the bandwidth is the same as shrinking the
+    features towards any point.
+    """
+    bandwidths, has_sets = operands.bandwidths, features[0].ndim == 3
+    assert bandwidths is not None
+    mask, found = operands.weights if has_sets else None, []
+    for layer, kernel in enumerate(problem.kernels):
+        if kernel.bandwidth != TENSOR_BANDWIDTH:  # a batch of sets has one layer
+            found.append(bandwidths.new_zeros(()))
+            continue
+        own = slice(2 * layer, 2 * layer + 2)
+        sides = [x.to(gradients[0].dtype) for x in features[own]]
+        centre = _near_the_rows([x.detach() for x in sides], mask)
+        offsets = [x - centre for x in sides]
+        if mask is not None:  # a masked row may hold anything
+            counts = mask[..., None].split([x.shape[1] for x in sides], 1)
+            offsets = [torch.where(y, x, 0) for x, y in zip(offsets, counts, strict=True)]
+        source, target = [
+            (x * y).sum((-2, -1)) for x, y in zip(offsets, gradients[own], strict=True)
+        ]
+        found.append((source.double() + target) / (-2 * bandwidths[layer]))
+    return found[0][:, None, None] if has_sets else torch.stack(found)
+
+
+def _near_the_rows(sides: Features, mask: Tensor | None) -> Tensor:
     """Any point serves as the centre, and one near the rows does not cancel.
 
     This median of the first, the middle and the last stays there, whatever an outlier does.
     """
+    rows = torch.cat(list(sides), -2)
     if mask is None:
         a, b, c = [rows.select(-2, i).unsqueeze(-2) for i in (0, rows.shape[-2] // 2, -1)]
     else:

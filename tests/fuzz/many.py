@@ -13,7 +13,7 @@ import torch
 import dstl_ops
 
 from . import data
-from .trial import FAMILIES, Trial, layer_keywords, tangent_of
+from .trial import FAMILIES, Trial, layer_keywords
 
 
 def _set_shape(draw, least_rows):
@@ -48,10 +48,6 @@ def _with_kernel(draw, n, m, width):
         return inputs, {"features": [0, 1]}, lambda tensors: build(None)
     learnt = {"features": [0, 1], "bandwidth 0": [2]}
     return [*inputs, bandwidth], learnt, lambda tensors: build(tensors[2])
-
-
-def _tangents(inputs):
-    return {2: tangent_of(inputs[2])} if inputs[2:] else {}
 
 
 def sets(draw):
@@ -100,7 +96,6 @@ def sets(draw):
         notes,
         size,
         (n + m) ** 2 * width,
-        movable=_tangents(inputs),
     )
 
 
@@ -166,7 +161,6 @@ def multi_mmd(draw):
         draw.notes,
         size,
         products,
-        movable=_tangents(inputs),
     )
 
 

@@ -15,7 +15,7 @@ from dstl_ops.backends import constants, selection
 from dstl_ops.backends.interface import Operands, Plan, Problem
 
 from . import data, many
-from .trial import FAMILIES, Trial, draw_kernel, layer_keywords, tangent_of
+from .trial import FAMILIES, Trial, draw_kernel, layer_keywords
 
 
 def loss(op, draw):
@@ -99,7 +99,6 @@ def loss(op, draw):
         [*draw.notes, f"{shown!r:.400}"],
         case_of(inputs).kernel_size,
         (n + m) ** 2 * width * (op != "coral"),
-        movable={i: tangent_of(inputs[i]) for i in bandwidths if i is not None},
     )
 
 

@@ -91,8 +91,3 @@ def layer_keywords(draw, z, family):
         return _gaussians(draw, z)
     build, tensor = draw_kernel(draw, z, family)
     return lambda given: {"kernel": build(given)}, tensor
-
-
-def tangent_of(bandwidth):
-    """Its size. Forward mode holds the tangent over the bandwidth, which must fit into float32."""
-    return min(1.0, 1e30 * float(bandwidth))

@@ -53,12 +53,21 @@ struct SimdMath {
   }
   template <int N>
   static DSTL_SHARED Bundle<T, N> tanh(const Bundle<T, N>& x) {
-    const Power<N> power(clamp(x * (2 * kLog2E), -64, 64));
+    // The slope 1 − tanh² has only the last digits of a value near ±1. The quotient below keeps
+    // those for x > 0 alone, so the sign is taken off and put back.
+    using V = Bundle<T, N>;
+    const Bits<T> sign = Bits<T>{} + std::numeric_limits<LaneIndex<T>>::min();
+    const Power<N> power(V::of([&](int i) {
+      return at_most(T(64), (Vector<T>)((Bits<T>)x.part[i] & ~sign) * (2 * kLog2E));
+    }));
     // e²ˣ − 1, without the cancellation that would cost small results their digits.
-    const Bundle<T, N> excess =
+    const V excess =
         Power<N>::template series<1, kDegree>(power.fraction) * (power.fraction * power.whole) +
         (power.whole - 1);
-    return excess / (excess + 2);
+    const V magnitude = excess / (excess + 2);
+    return V::of([&](int i) {
+      return (Vector<T>)((Bits<T>)magnitude.part[i] | ((Bits<T>)x.part[i] & sign));
+    });
   }
 
  private:

@@ -12,6 +12,7 @@ from ...backends.constants import BY_DOMAIN
 from ...backends.interface import NO_OPERANDS, Features, Kernel, Operands, Problem
 from ...backends.selection import select
 from ..inputs import layers, sets
+from ..operands import bandwidth_gradient
 from ..plan import empty_results, evaluate
 from .routing import Gradients, define_operator, reference_backward, saveable
 
@@ -100,9 +101,13 @@ def saved(ctx: Any) -> tuple[Features, Operands, Sequence[Tensor]]:
 def differentiable_backward(
     problem: Problem, features: Features, operands: Operands, upstream: Tensor
 ) -> Gradients:
-    return reference_backward(
-        lambda *x: [reference.discrepancy(problem, promoted(x), operands)], features, [upstream]
-    )
+    """The gradient of the bandwidths, and then those of the features."""
+
+    def loss(bandwidths: Tensor | None, *features: Tensor) -> list[Tensor]:
+        own = operands._replace(bandwidths=bandwidths)
+        return [reference.discrepancy(problem, promoted(features), own)]
+
+    return reference_backward(loss, [operands.bandwidths, *features], [upstream])
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
@@ -114,18 +119,30 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
 def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Any, ...]:
     upstream, (features, operands, gradients) = upstreams[0], saved(ctx)
     found: Sequence[Tensor | None] = [None] * len(features)
+    of_bandwidths = None
     if upstream is not None and torch.is_grad_enabled():
-        found = differentiable_backward(ctx.problem, features, operands, upstream)
+        of_bandwidths, *found = differentiable_backward(ctx.problem, features, operands, upstream)
     elif upstream is not None:
         # The graph may have been traced on tensors that needed no gradient.
         gradients = gradients or call_operator(True, ctx.problem, operands, features)[1:]
         found = _scaled(gradients, features, upstream)
-    return list(found), *[None] * 6
+        if operands.bandwidths is not None and operands.bandwidths.requires_grad:
+            of_each = bandwidth_gradient(ctx.problem, features, operands, gradients)
+            of_bandwidths = summed_over_sets(of_each, upstream)
+    return list(found), None, None, None, of_bandwidths, None, None
 
 
 def by_set(upstream: Tensor) -> Tensor:
     """The gradient of the loss, in a shape that multiplies the features'."""
     return upstream[:, None, None] if upstream.ndim else upstream
+
+
+def summed_over_sets(of_bandwidths: Tensor | None, upstream: Tensor) -> Tensor | None:
+    """All sets share the bandwidth, and each has a gradient of its own for it."""
+    if of_bandwidths is None:
+        return None
+    scaled = of_bandwidths * by_set(upstream)
+    return scaled.sum((0, 1)) if upstream.ndim else scaled
 
 
 def _scaled(gradients: Sequence[Tensor], features: Features, upstream: Tensor) -> list[Tensor]:
@@ -154,31 +171,35 @@ class _CompiledLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, numbers: list[float], operands: Operands, *features: Tensor) -> Tensor:
+    def forward(ctx: Any, problem: Problem, *tensors: Any) -> Tensor:
+        operands, features = Operands(*tensors[:4]), tensors[4:]
         loss, *gradients = torch.ops.dstl_ops.bare_loss.default(
-            list(features), *operands, numbers, True
+            list(features), *operands, numbers_of(problem), True
         )
+        ctx.of_bandwidths = None
+        if operands.bandwidths is not None:  # the compiler drops this if nothing needs it
+            ctx.of_bandwidths = bandwidth_gradient(problem, features, operands, gradients)
         ctx.save_for_backward(*gradients, *features)
         return cast(Tensor, loss)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        tensors = ctx.saved_tensors
+        tensors, of_bandwidths = ctx.saved_tensors, summed_over_sets(ctx.of_bandwidths, upstream)
         half = len(tensors) // 2
-        return None, None, *_scaled(tensors[:half], tensors[half:], upstream)
+        return *[None] * 4, of_bandwidths, *_scaled(tensors[:half], tensors[half:], upstream)
 
 
 def call_in_compile(
     with_gradient: bool, problem: Problem, operands: Operands, features: Features
 ) -> Tensor:
-    numbers = numbers_of(problem)
     if with_gradient:
         # torch.compile refuses a function that is given one tensor twice.
         distinct: list[Tensor] = []
         for x in features:
             distinct.append(x.clone() if any([x is y for y in distinct]) else x)  # noqa: C419
-        loss: Tensor = _CompiledLoss.apply(numbers, operands, *distinct)
+        loss: Tensor = _CompiledLoss.apply(problem, *operands, *distinct)
     else:
+        numbers = numbers_of(problem)
         loss = torch.ops.dstl_ops.bare_loss.default(list(features), *operands, numbers, False)[0]
     return loss
 
@@ -193,7 +214,9 @@ class _LossAndGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(problem: Callable[[], Problem], *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(call_operator(True, problem(), Operands(*tensors[:4]), tensors[4:]))
+        operands, features = Operands(*tensors[:4]), tensors[4:]
+        loss, *gradients = call_operator(True, problem(), operands, features)
+        return loss, *_with_bandwidths(problem(), features, operands, gradients)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -204,17 +227,34 @@ class _LossAndGradients(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, *seeds: Tensor | None) -> Gradients:
         features, operands, gradients = saved(ctx)
         found = [x * (0 if upstream is None else by_set(upstream)) for x in gradients]
+        bandwidths = [] if operands.bandwidths is None else [operands.bandwidths]
+        if bandwidths:
+            found[-1] = found[-1].sum_to_size(bandwidths[0].shape)
         if any(x is not None for x in seeds):
-            first = torch.func.grad(lambda x: reference.discrepancy(ctx.problem, x, operands).sum())
 
-            def along_seeds(x: Features) -> Any:
-                pairs = zip(first(x), seeds, strict=True)
+            def along_seeds(inputs: list[Tensor]) -> Any:
+                rows, own = (
+                    inputs[: len(features)],
+                    Operands(*operands[:3], *inputs[len(features) :]),
+                )
+                first = torch.func.grad(lambda x: reference.discrepancy(ctx.problem, x, own).sum())
+                pairs = zip(
+                    _with_bandwidths(ctx.problem, rows, own, first(rows)), seeds, strict=True
+                )
                 return sum((y * seed).sum() for y, seed in pairs if seed is not None)
 
-            # The seeds would be rounded to the dtype of half features.
-            wide = [x.to(y.dtype) for x, y in zip(features, gradients, strict=True)]
+            # A narrower dtype would round the seeds, and the bandwidth's terms before they cancel.
+            wide = [x.double() for x in (*features, *bandwidths)]
             found = list(map(torch.add, found, torch.func.grad(along_seeds)(wide)))
-        return None, None, None, None, None, *found
+        return *[None] * 4, found.pop() if bandwidths else None, *found
+
+
+def _with_bandwidths(
+    problem: Problem, features: Features, operands: Operands, gradients: list[Tensor]
+) -> list[Tensor]:
+    if operands.bandwidths is None:
+        return gradients
+    return [*gradients, bandwidth_gradient(problem, features, operands, gradients)]
 
 
 def call_under_transform(problem: Problem, operands: Operands, features: Features) -> Tensor:

@@ -18,7 +18,13 @@ from ...backends.torch_compat import (
     under_recording,
 )
 from ..inputs import PerRow, check_rows
-from ..operands import attach_bandwidths, needs_derivative, weight_matrix, weights_as_a_layer
+from ..operands import (
+    bandwidth_gradient,
+    needs_derivative,
+    stack_bandwidths,
+    weight_matrix,
+    weights_as_a_layer,
+)
 from ..plan import evaluate, is_radial
 from ..problem import Setting, terms_of
 from .loss_operator import (
@@ -29,6 +35,7 @@ from .loss_operator import (
     differentiable_backward,
     save,
     saved,
+    summed_over_sets,
 )
 from .routing import (
     Gradients,
@@ -71,7 +78,7 @@ def _with_operands(
 ) -> Tensor:
     problem, bandwidths = setting
     if problem.coral_weight and any([needs_derivative(x) for x in bandwidths if x is not None]):  # noqa: C419
-        # A bandwidth gets its gradient through the features, and must get none from CORAL.
+        # A bandwidth gets its gradient from the features', and must get none from CORAL.
         coral, mmd = terms_of(problem)
         loss = call(coral, NO_OPERANDS, features, None)
         return loss + _with_operands((mmd, bandwidths), features, per_row, team)
@@ -79,8 +86,7 @@ def _with_operands(
         per_row = (weight_matrix(problem.pairs, *per_row),)
     operands = Operands(weights=per_row[0]) if len(per_row) == 1 else Operands(*per_row)
     if bandwidths:
-        mask = operands.weights if features[0].ndim == 3 else None
-        features, values = attach_bandwidths(features, bandwidths, mask)
+        values = stack_bandwidths(bandwidths, features[0].device)
         operands = Operands(operands.labels, operands.probabilities, operands.weights, values)
     # The kernels take a ring's pairs only from their differences.
     if problem.pairs == constants.RING_PAIRS and not is_radial(problem):
@@ -110,7 +116,7 @@ def call(
         return call_under_transform(problem, operands, features)
     if not needs_gradient(tensors):
         return evaluate(backend, problem, features, operands, False)[0]
-    loss: Tensor = _apply(backend, problem, operands, *features)
+    loss: Tensor = _apply(backend, problem, operands, operands.bandwidths, *features)
     return loss
 
 
@@ -127,10 +133,18 @@ class _Discrepancy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, problem: Problem, operands: Operands, *features: Tensor
+        ctx: Any,
+        backend: Backend,
+        problem: Problem,
+        operands: Operands,
+        bandwidths: Tensor | None,
+        *features: Tensor,
     ) -> Tensor:
-        ctx.backend = backend
+        """`bandwidths` is that of `operands` again, since autograd does not look into a tuple."""
         value, *ctx.gradients = evaluate(backend, problem, features, operands, True)
+        ctx.backend, ctx.of_bandwidths = backend, None
+        if bandwidths is not None and bandwidths.requires_grad:
+            ctx.of_bandwidths = bandwidth_gradient(problem, features, operands, ctx.gradients)
         # Only a second derivative reads these, so the caller may go on to change them in place.
         save(ctx, problem, features, operands)
         return value
@@ -140,8 +154,13 @@ class _Discrepancy(torch.autograd.Function):
         gradients = ctx.gradients
         if gradients is None or torch.is_grad_enabled():
             # After the graph is freed, reading the saved tensors raises autograd's usual error.
-            gradients = differentiable_backward(ctx.problem, *saved(ctx)[:2], upstream)
-        elif graph_is_kept() or type(upstream) is not Tensor or is_batched(upstream):
+            return (
+                None,
+                None,
+                None,
+                *differentiable_backward(ctx.problem, *saved(ctx)[:2], upstream),
+            )
+        if graph_is_kept() or type(upstream) is not Tensor or is_batched(upstream):
             gradients = [gradient * by_set(upstream) for gradient in gradients]
         else:
             ctx.gradients = None  # so they can be scaled in place, and become .grad without a copy
@@ -149,7 +168,7 @@ class _Discrepancy(torch.autograd.Function):
                 gradients = [x.mul_(by_set(upstream)) for x in gradients]
             else:
                 ctx.backend.scale_gradients(gradients, upstream)
-        return None, None, None, *gradients
+        return None, None, None, summed_over_sets(ctx.of_bandwidths, upstream), *gradients
 
 
 _apply = bare_apply(_Discrepancy)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...backends import constants
 from ...backends.interface import Backend, Features, Operands, Plan, accumulation_dtype
 from ...backends.torch_compat import concatenate
-from ..operands import attach_bandwidths
+from ..operands import stack_bandwidths
 from ..plan import find_medians
 from ..problem import Setting
 from .permutations import Bins, Floats, centred, rounding_bounds, statistics
@@ -50,7 +50,7 @@ class KernelSums:
         steps = count_steps(features)
         for problem, given in settings:
             fixed = [x if x is None else x.detach() for x in given]
-            operands = Operands(bandwidths=attach_bandwidths(features, fixed)[1] if fixed else None)
+            operands = Operands(bandwidths=stack_bandwidths(fixed, self.device) if fixed else None)
             # The median's draw must not depend on which sample comes first.
             problem, operands = find_medians(backend, problem, sorted(features, key=len), operands)
             for step in range(steps):

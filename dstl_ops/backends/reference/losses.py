@@ -161,9 +161,13 @@ class Layer:
             spread = (stack - stack[0]).detach().abs().max()
             unit = torch.exp2(torch.where(spread > 0, spread, 1).log2().round())
             self.stack = stack / unit  # a power of two rounds nothing
-        self.z = centred(self.stack)
+        # No distance depends on the centre. A gradient through it would be pure rounding error,
+        # and would spread from the rows with large gradients to all the others.
+        offsets = self.stack - self.stack[0].detach()
+        self.z = offsets - offsets.detach().mean(0)
         self.norms = self.z.square().sum(1)
-        mean = (self.norms if spec.live else self.norms.detach()).sum() * (2 / (len(stack) - 1))
+        scatter = centred(self.stack).square() if spec.live else self.norms.detach()
+        mean = scatter.sum() * (2 / (len(stack) - 1))
         self.bandwidth = torch.where(mean > 0, mean, 1)
         if spec.bandwidth != constants.MEAN_BANDWIDTH:
             if spec.bandwidth == constants.MEDIAN_BANDWIDTH:

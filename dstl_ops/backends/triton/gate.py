@@ -83,10 +83,10 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 def tanh(x: tl.tensor) -> tl.tensor:
     """Near 0 the exponentials cancel, and a Padé approximant is good to 1e-14."""
     is_small, square, fall = tl.abs(x) < 0.2, x * x, tl.exp(-2 * tl.abs(x))
-    above = tl.where(
-        is_small, x * (945 + square * (105 + square)), tl.where(x < 0, fall - 1, 1 - fall)
-    )
-    return above / tl.where(is_small, 945 + square * (420 + 15 * square), 1 + fall)
+    above = tl.where(is_small, x * (945 + square * (105 + square)), 2 * fall)
+    ratio = above / tl.where(is_small, 945 + square * (420 + 15 * square), 1 + fall)
+    # The slope 1 − tanh² has only the last digits of a value near ±1, so that is rounded once.
+    return tl.where(is_small, ratio, tl.where(x < 0, ratio - 1, 1 - ratio))
 
 
 @inline
