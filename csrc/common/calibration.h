@@ -303,7 +303,7 @@ DSTL_SHARED bool needs_full_products(const LayerConstants<T>& layer, double roun
   // Both operands are rounded, and so are those of the distances that G comes from.
   const double error = 2 * rounding * std::sqrt(terms);
   return !(error <= HALF_PRODUCTS_TOLERANCE * std::sqrt(gradient)) ||
-         2 * mean_norm > NARROW_KERNEL_RATIO * layer.narrowest;
+         2 * mean_norm > WIDE_KERNEL_RATIO * layer.narrowest;
 }
 
 }  // namespace dstl

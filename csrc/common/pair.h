@@ -7,18 +7,10 @@
 
 #include <type_traits>
 
-#include "common/calibration.h"
+#include "common/close.h"
 #include "common/weights.h"
 
 namespace dstl {
-
-// Pairs below this distance take it, and their gradient, from the difference of their rows. `norms`
-// is ‖z_i‖² + ‖z_j‖².
-template <class V, class T>
-DSTL_SHARED V close_limit(V norms, const LayerConstants<T>& layer) {
-  return norms * T(1 / NARROW_KERNEL_RATIO) > layer.narrowest ? norms * T(NARROW_CLOSE_FRACTION)
-                                                              : norms * T(CLOSE_FRACTION);
-}
 
 // One layer's kernel K at N distances, and its slope.
 template <class Math, class Constants, class V, int N>

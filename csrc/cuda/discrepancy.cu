@@ -1,9 +1,9 @@
 // From a plan to the algorithm that it names, in the format that its precision and the GPU allow.
 #include "cuda/covariance/tiled.cuh"
 #include "cuda/pairs/blocks.cuh"
-#include "cuda/pairs/differences/planes.cuh"
 #include "cuda/pairs/differences/small.cuh"
 #include "cuda/pairs/pass.cuh"
+#include "cuda/pairs/planes/sum.cuh"
 #include "cuda/pairs/products/narrow.cuh"
 #include "cuda/pairs/products/sum.cuh"
 #include "cuda/pairs/products/wide.cuh"

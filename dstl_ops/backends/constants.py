@@ -30,12 +30,14 @@ PROBABILITY_TOLERANCE = 0.02
 # A distance found as ‖a‖² + ‖b‖² − 2a·b has an error in proportion to ‖a‖² + ‖b‖². A pair whose
 # distance is below this fraction of that sum is "close", and is redone from its rows' difference.
 CLOSE_FRACTION = 1 / 256
-# Under a kernel that is smooth at distance 0 that error is harmless, and only the gradient cancels.
-# CUDA sums it in an order that keeps its digits down to this fraction.
+# A kernel is wide while that sum is at most this many times its least bandwidth. If it is also
+# smooth at distance 0, the error is harmless and only the gradient cancels. A GPU sums that in an
+# order which keeps its digits down to this fraction.
+WIDE_KERNEL_RATIO = 16.0
 SMOOTH_CLOSE_FRACTION = 1 / 8192
-# A narrow kernel magnifies the error. It counts as narrow if that sum exceeds its least bandwidth
-# by this factor, and more pairs are then close.
-NARROW_KERNEL_RATIO = 16.0
+# From this ratio on a kernel is narrow. It magnifies the error, so more pairs are close. Trained
+# features have some rows of several times the usual norm, which lie between the two ratios.
+NARROW_KERNEL_RATIO = 64.0
 NARROW_CLOSE_FRACTION = 1 / 4
 
 # Trained features collapse by class, and most pairs of a class would then be close. So rows join
@@ -72,6 +74,8 @@ MAX_SET_ROWS, MAX_SET_COMPONENTS = 512, 48
 
 # The shuffle of the rows for a median's draw: a hash's multiplier, and its rounds.
 MEDIAN_HASH, MEDIAN_SHUFFLE_ROUNDS = 0x45D9F3B, 2
+# The most bins of rows that the two-sample test permutes. It is a power of two.
+MOST_MOVING_BINS = 128
 # The two-sample test compares neighbours in so many rows, and takes the typical spread from so many
 # steps between others. CUDA finds these facts for bands of so many columns.
 NEIGHBOUR_ROWS, SAMPLED_STEPS, FACTS_BAND = 1024, 32, 32

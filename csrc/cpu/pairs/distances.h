@@ -84,7 +84,8 @@ class Distances {
   // A distance that rounds below 0 needs no clamp, since its pair is close.
   template <bool UsesGroups>
   DSTL_SHARED void add_terms(Index column, Span down, Vector<T>* strip, CloseMask& close) const {
-    const LayerConstants<T> constants = pass_.constants.layer[l_];
+    // No kernel counts as smooth here, since source and target rows do not alternate.
+    const CloseRule<T> rule{pass_.constants.layer[l_].narrowest, pass_.constants.layer[l_].reach};
     const T *const norm = layer_.norm, *const terms_by_row = layer_.terms_by_row;
     const LaneIndex<T>* const group = layer_.groups.of_row;
     const Vector<T> column_norms = load(norm + column);
@@ -99,7 +100,7 @@ class Distances {
         terms = column_terms[group[row]] +
                 look_up<MAX_GROUPS>(terms_by_row + row * MAX_GROUPS, column_groups);
       const Vector<T> distance = strip[i] = terms - 2 * strip[i];
-      any |= close.of_row[i] = lanes_below<T>(distance, close_limit(norms, constants));
+      any |= close.of_row[i] = lanes_below<T>(distance, rule.limit(norms));
     }
     close.any = any;
   }

@@ -28,7 +28,7 @@ template <class F, int Edge>
 __global__ void __launch_bounds__(kThreads, TileProduct<F, Edge>::kResidentBlocks)
     multiply_frames(const __grid_constant__ LayerPlan<F> plan, const FilterGradients out) {
   ptx::follow_previous_launch();
-  using Product = TileProduct<F, Edge>;
+  using Product = TileProduct<F, Edge, true>;
   using Slab = typename Product::template SlabOf<true>;
   constexpr int kDepth = Product::kDepth;
   auto& stages = ptx::shared_memory<typename Product::template Stages<true>>();
@@ -152,7 +152,7 @@ class WeightGradients {
 
   void launch(const LayerPlan<F>& plan, const BlockGradients& of_blocks, int blocks,
               const Stream& stream) const {
-    stream.launch_with<typename TileProduct<F, Edge>::template Stages<true>>(
+    stream.launch_with<typename TileProduct<F, Edge, true>::template Stages<true>>(
         multiply_frames<F, Edge>, dim3(filters_.all_tiles(), filters_.across, filters_.shares),
         plan, filters_);
     const Index sums = plan.attention_weights() + plan.gates();

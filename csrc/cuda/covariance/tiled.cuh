@@ -12,7 +12,7 @@ constexpr int kMostRun = 256;  // rows that are summed before float64 takes over
 
 // A small tile leaves registers for that.
 template <class F>
-using CovarianceProduct = TileProduct<F, kSmallTile>;
+using CovarianceProduct = TileProduct<F, kSmallTile, true>;
 
 template <class F>
 struct Covariances {

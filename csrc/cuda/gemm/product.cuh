@@ -14,16 +14,18 @@ namespace dstl::cuda {
 constexpr int kSmallTile = 64, kLargeTile = 128;
 
 // The warps form a grid of 4 × 2. The two of a row take turns across the tile, so that they share a
-// ragged edge evenly.
-template <class F, int Edge>
+// ragged edge evenly. `IsLong` says that the kernel does little but this product.
+template <class F, int Edge, bool IsLong = false>
 struct TileProduct {
   using T = typename F::Scalar;
   static constexpr int kDown = Edge / (4 * kStep), kAcross = Edge / (2 * kStep);
   static constexpr int kFragments = kDown * kAcross;  // of a warp
-  // Of a slab, which takes whole cache lines. A small tile needs two to be worth a barrier. But
-  // with one stage, only a second block can hide the loads, and that needs the room.
+  // Of a slab, which takes whole cache lines. Two halve the barriers of a small tile's long
+  // product. But they leave no room for a second block on most GPUs, which an epilogue needs to
+  // hide behind, as do the loads of a single stage.
   static constexpr DSTL_SHARED int depth_for(int stages) {
-    return (F::kUsesTensorCores && Edge == kSmallTile && stages > 1 ? 256 : 128) / F::kBytes;
+    const bool is_deep = IsLong && F::kUsesTensorCores && Edge == kSmallTile && stages > 1;
+    return (is_deep ? 256 : 128) / F::kBytes;
   }
   static constexpr int kDepth = depth_for(kStages);
   // While one block multiplies, another can be in its epilogue or wait for memory.

@@ -53,6 +53,12 @@ struct Call {
   DSTL_DEVICE bool is_idle() const { return plan.is_retry && !*plan.cancelled; }
   DSTL_DEVICE bool is_live(int l) const { return live_layers >> l & 1; }
 
+  DSTL_DEVICE CloseRule<T> close_rule(const KernelConstants<T>& found, int l) const {
+    const LayerConstants<T>& layer = found.layer[l];
+    return {layer.narrowest, layer.reach, layer.is_smooth, weighting == BY_DOMAIN && found.is_wide,
+            layer.mean_distance};
+  }
+
   // The row at a position of the order in which gradients are summed. It alternates between the
   // domains, whose terms nearly cancel. A running sum thus stays small, and so does its rounding.
   DSTL_DEVICE int interleaved_row(int position) const {
@@ -143,26 +149,32 @@ struct Call {
   }
 };
 
-// Reads W as the readers of runtime/rows.cuh do a layer. The classes that do not count are 0.
+// Reads W, for a DifferenceTile. The classes that do not count are 0.
 template <class T>
 struct WeightRows {
   const Call<T>& call;
 
   DSTL_DEVICE int row(int i) const { return i; }
-  DSTL_DEVICE Quad<T> operator()(int row, int k) const {
-    const int columns = int(call.weight_columns());
-    const auto each_column = [&](auto weight) {
-      return of_each(Quad<int>{k, k + 1, k + 2, k + 3}, [&](int c) {
-        const T own = weight(lesser(c, columns - 1));
-        return c < columns ? own : 0;
-      });
+  DSTL_DEVICE Quad<Quad<T>> operator()(const Quad<int>& rows, int k) const {
+    const int count = int(call.weight_columns());
+    const Quad<int> columns =
+        of_each(Quad<int>{0, 1, 2, 3}, [&](int e) { return lesser(k + e, count - 1); });
+    const auto all_weights = [&] {
+      return of_each(
+          rows, [&](int i) { return of_each(columns, [&](int c) { return call.weight(i, c); }); });
     };
-    // Choosing first lets the four chains of loads overlap.
-    if (!call.batch.labels) return each_column([&](int c) { return call.weight(row, c); });
-    return each_column([&](int c) {
-      const T weight = call.weight(row, c);
-      return call.counts(c) ? weight : 0;
-    });
+    // Choosing first lets all chains of loads overlap.
+    Quad<Quad<T>> weights;
+    Quad<int> counts{1, 1, 1, 1};
+    if (call.batch.labels)
+      weights = all_weights(),
+      counts = of_each(columns, [&](int c) { return int(call.counts(c)); });
+    else
+      weights = all_weights();
+    DSTL_UNROLL
+    for (int e = 0; e < 16; ++e)
+      if (k + e % 4 >= count || !counts[e % 4]) weights[e / 4][e % 4] = 0;
+    return weights;
   }
 };
 

@@ -48,15 +48,17 @@ class Distances {
   // The distance below which the pairs of the row at this position are close.
   DSTL_DEVICE T close_limit(const Call<T>& call, int l, int position) const {
     const T norm = layer.norms ? greater(layer.error_norms[position], layer.groups->least_norm) : 0;
-    const LayerConstants<T>& own = call.constants->layer[l];
-    const CloseRule<T> rule{own.is_smooth, call.weighting == BY_DOMAIN && call.constants->is_wide,
-                            own.mean_distance, own.narrowest, own.reach};
-    return own.is_radial ? rule.limit(norm) : -HUGE_VALF;
+    // Its partner's norm is about the same wherever that matters.
+    return call.constants->layer[l].is_radial ? call.close_rule(*call.constants, l).limit(2 * norm)
+                                              : -HUGE_VALF;
   }
 
   // `offsets` are the sums of each pair's norms, or else those between groups.
   DSTL_DEVICE Fragment<T> of(const Fragment<T>& products, const Fragment<T>& offsets) const {
-    return offsets - products * (2 * product_unit);
+    Fragment<T> found;
+    each_entry(
+        [&](int e, int, int) { found[e] = std::fma(products[e], -2 * product_unit, offsets[e]); });
+    return found;
   }
 
   // Returns a bit for each close pair, and marks the coincident ones. `limit` is that of each

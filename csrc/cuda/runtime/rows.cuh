@@ -29,6 +29,11 @@ struct RowFinder {
   const FeaturePair& layer;
   int entry_bytes;
 
+  static DSTL_DEVICE RowFinder of(const Batch& batch, int l) {
+    const DType dtype = batch.layer[l].dtype;
+    return {batch, batch.layer[l], dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2};
+  }
+
   DSTL_DEVICE const char* row(int i) const {
     const int n = int(batch.rows[kSource]);
     return static_cast<const char*>(i < n ? layer.features[kSource] : layer.features[kTarget]) +
@@ -72,18 +77,18 @@ struct AnyRows : RowFinder {
 // overlap.
 template <class T, class Body>
 DSTL_DEVICE void with_rows(const Batch& batch, int l, Body body) {
-  const FeaturePair& layer = batch.layer[l];
-  const int bytes = layer.dtype == DType::kFloat64 ? 8 : layer.dtype == DType::kFloat32 ? 4 : 2;
+  const RowFinder finder = RowFinder::of(batch, l);
+  const FeaturePair& layer = finder.layer;
   const auto address = [&](Domain domain) {
     return reinterpret_cast<std::uintptr_t>(layer.features[domain]);
   };
   if (layer.width % 4 == 0 && (address(kSource) | address(kTarget)) % 16 == 0) {
-    if (bytes == 4) return body(AlignedRows<T, float>{{batch, layer, 4}});
-    if constexpr (sizeof(T) == 4) return body(AlignedHalfRows{{batch, layer, 2}});
+    if (finder.entry_bytes == 4) return body(AlignedRows<T, float>{finder});
+    if constexpr (sizeof(T) == 4) return body(AlignedHalfRows{finder});
     if constexpr (sizeof(T) == 8)
-      if (bytes == 8) return body(AlignedRows<T, double>{{batch, layer, 8}});
+      if (finder.entry_bytes == 8) return body(AlignedRows<T, double>{finder});
   }
-  body(AnyRows<T>{{batch, layer, bytes}});
+  body(AnyRows<T>{finder});
 }
 
 }  // namespace dstl::cuda

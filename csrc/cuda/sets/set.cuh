@@ -185,8 +185,7 @@ class Set {
   }
 
   DSTL_DEVICE T root_in_float64(int i, int j) const {
-    const FeaturePair& layer = batch().layer[0];
-    const AnyRows<T> rows{{batch(), layer, layer.dtype == DType::kFloat32 ? 4 : 2}};
+    const AnyRows<T> rows{RowFinder::of(batch(), 0)};
     double sum = 0;
     DSTL_NO_UNROLL
     for (int k = 0; k < width(); k += 4) {

@@ -31,15 +31,19 @@ class DifferenceTile {
   }
 
   // Sums the squared differences, or else the products, of the features from `begin` to `end`.
-  // `rows` is a reader, as in runtime/rows.cuh. The rows are multiplied by find_scale(), which is
-  // called once the first loads are under way. Returns the largest value that this thread has
-  // loaded.
+  // `rows` is a reader as in runtime/rows.cuh, or one that takes four rows together. The rows are
+  // multiplied by find_scale(), which is called once the first loads are under way. Returns the
+  // largest value that this thread has loaded.
   template <bool Multiplies, class Rows, class FindScale>
   DSTL_DEVICE T sum(const Rows& rows, int begin, int end, FindScale find_scale) {
     const int quad = threadIdx.x % kQuads;
     const auto own = of_each(rows_, [&](int i) { return rows.row(i); });
     const auto load = [&](int k) {
-      return of_each(own, [&](auto row) { return k < end ? rows(row, k) : Quad<T>{}; });
+      if (k >= end) return Quad<Quad<T>>{};
+      if constexpr (std::is_invocable_v<Rows, decltype(own), int>)
+        return rows(own, k);
+      else
+        return of_each(own, [&](auto row) { return rows(row, k); });
     };
     Quad<Quad<T>> next = load(begin + 4 * quad);
     const T scale = find_scale();
@@ -73,12 +77,20 @@ class DifferenceTile {
       for (const auto& of_part : memory_.parts) sum += of_part[i][j];
       return sum;
     };
+    // All are read first, since `use` may branch, and the reads would then wait for each other.
+    constexpr int kOwn = kEdge / kWarps;
+    const bool is_mirrored = with_mirror && corner_[0] != corner_[1];
+    T sums[kOwn], mirrored[kOwn];
     DSTL_UNROLL
-    for (int first = 0; first < kEdge; first += kWarps) {
-      const int i = first + warp(), j = lane();
-      use(corner_[0] + i, corner_[1] + j, sum_at(i, j));
-      if (with_mirror && corner_[0] != corner_[1])
-        use(corner_[1] + i, corner_[0] + j, sum_at(j, i));
+    for (int e = 0; e < kOwn; ++e) {
+      sums[e] = sum_at(e * kWarps + warp(), lane());
+      mirrored[e] = with_mirror ? sum_at(lane(), e * kWarps + warp()) : 0;
+    }
+    DSTL_UNROLL
+    for (int e = 0; e < kOwn; ++e) {
+      const int i = e * kWarps + warp(), j = lane();
+      use(corner_[0] + i, corner_[1] + j, sums[e]);
+      if (is_mirrored) use(corner_[1] + i, corner_[0] + j, mirrored[e]);
     }
   }
 

@@ -16,32 +16,6 @@ struct Pivots {
   double mean_norm;     // of the sample about its own mean, scaled up to all features
 };
 
-// Which pairs are close: so near that the products have lost too many of their digits.
-template <class T>
-struct CloseRule {
-  bool is_smooth;
-  bool far_pairs_count;  // whether they weigh as much as near ones, and K has not faded for them
-  T mean_distance, narrowest, reach;
-
-  // The distance below which a row's pairs are close. `norm` is its squared distance from its
-  // centre, and its partner's is about the same wherever that matters.
-  DSTL_DEVICE T limit(T norm) const {
-    const T norms = 2 * norm;
-    // Past the kernel's reach no digit counts.
-    if (norms * T(1 / (4 * NARROW_KERNEL_RATIO)) > narrowest)
-      return lesser(norms * T(NARROW_CLOSE_FRACTION), norms * T(SMOOTH_CLOSE_FRACTION) + reach);
-    // Trained features have some rows of several times the usual norm. For those the kernel is
-    // already narrow, but it magnifies the error so little that the nearest pairs alone need
-    // redoing.
-    if (!is_smooth || norms * T(1 / NARROW_KERNEL_RATIO) > narrowest)
-      return norms * T(CLOSE_FRACTION);
-    // A near pair then has no more error than the far ones, which make up the gradient. A small
-    // norm may mean that all the scatter is that of a few outliers, and so proves nothing.
-    if (far_pairs_count && 8 * norms > mean_distance) return -HUGE_VALF;
-    return norms * T(SMOOTH_CLOSE_FRACTION);
-  }
-};
-
 template <class T>
 class PivotSearch {
   static constexpr int kRows = GROUP_SAMPLE_ROWS, kFeatures = kWarp;
@@ -139,13 +113,13 @@ class PivotSearch {
     // Groups also keep the digits of far pairs, which cancel if both domains have equal shares of
     // some clusters. Those of a layer of probabilities never do, since the features' kernel weighs
     // them.
-    const CloseRule<float> rule{kernel.traits.is_smooth, kernel.expects_probabilities,
-                                2 * mean_norm_, narrowest, reach};
+    const CloseRule<float> rule{narrowest, reach, kernel.traits.is_smooth,
+                                kernel.expects_probabilities, 2 * mean_norm_};
     DSTL_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
       // So few features give only a rough distance, hence the margin. 16-bit products need their
       // centres sooner.
-      const float limit = rule.limit(norm[i]);
+      const float limit = rule.limit(2 * norm[i]);
       const float least = call_.plan.precision == HALF_PRODUCTS ? float(GROUP_RADIUS) * norm[i] : 0;
       const float radius =
           greater(least, lesser(1.5f * limit, 2 * norm[i] * float(NARROW_CLOSE_FRACTION)));

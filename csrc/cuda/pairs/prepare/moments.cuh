@@ -55,11 +55,38 @@ DSTL_DEVICE Pack<T, 2> first_rows(const Call<T>& call, int l, Index k) {
   return values;
 }
 
+// The sum of some values' offsets from `origin`, and that of their squares. Past `count` they
+// repeat the first.
+//
+// Most GPUs are 32 or 64 times as slow in float64. So a run is summed in its own precision about
+// its first value, where little cancels, and only the totals are moved to the origin.
+template <class T, int Run>
+DSTL_DEVICE Pack<double, 2> sum_run(const Pack<T, Run>& x, int count, T origin) {
+  T sum = 0, squares = 0;
+  bool is_constant = true;
+  DSTL_UNROLL
+  for (int r = 1; r < Run; ++r) {
+    const T offset = x[r] - x[0];
+    sum += offset, squares += offset * offset, is_constant &= offset == 0;
+  }
+  Pack<double, 2> own{sum, squares};
+  if (sizeof(T) == 4 && !is_constant && !(squares > T(0x1p-80) && squares < T(HUGE_VAL))) {
+    own = {};  // the squares have left float32's range
+    DSTL_UNROLL
+    for (int r = 1; r < Run; ++r) {
+      const double offset = double(x[r]) - x[0];
+      own += {offset, offset * offset};
+    }
+  }
+  const double first = double(x[0]) - origin, total = own[0] + count * first;
+  return {total, own[1] + first * (own[0] + total)};
+}
+
 // This thread's part of the sums of feature k.
 template <class T>
 DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pack<T, 2>& origin,
                                    const MomentsPlan& plan, int split) {
-  constexpr int kRun = 16 / sizeof(T);  // loads in flight from each domain
+  constexpr int kRun = 32 / sizeof(T);  // loads in flight from each domain
   const FeaturePair& layer = call.batch.layer[l];
   const int first = split * plan.row_step() + plan.own_row(), step = plan.splits * plan.row_step();
   const int rows[] = {int(call.batch.rows[kSource]), int(call.batch.rows[kTarget])};
@@ -71,17 +98,21 @@ DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pa
                            decltype(type)(layer.features[kTarget]) + start};
     DSTL_NO_UNROLL
     for (int i = first; i < end; i += kRun * step) {
-      T x[kRun][2];
+      Pack<T, kRun> x[2] = {};
+      int count[2] = {};
       DSTL_UNROLL
       for (int r = 0; r < 2 * kRun; ++r) {
-        x[r / 2][r % 2] = i + r / 2 * step < rows[r % 2] ? T(widen(*at[r % 2])) : origin[r % 2];
+        if (i + r / 2 * step < rows[r % 2]) x[r % 2][r / 2] = widen(*at[r % 2]), ++count[r % 2];
         at[r % 2] += stride;
       }
       DSTL_UNROLL
-      for (int r = 0; r < 2 * kRun; ++r) {
-        const double offset = double(x[r / 2][r % 2]) - origin[r % 2];
-        sums[r % 2] += offset;
-        sums[2 + r % 2] += offset * offset;
+      for (int domain = kSource; domain <= kTarget; ++domain) {
+        if (count[domain] == 0) continue;
+        DSTL_UNROLL
+        for (int r = 1; r < kRun; ++r)
+          if (r >= count[domain]) x[domain][r] = x[domain][0];
+        const Pack<double, 2> run = sum_run(x[domain], count[domain], origin[domain]);
+        sums[domain] += run[0], sums[2 + domain] += run[1];
       }
     }
   });

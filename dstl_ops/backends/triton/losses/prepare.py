@@ -37,6 +37,8 @@ BAND, BAND_ROWS, PACKED_ROWS = 8, 256, 8  # a program's features and rows
 SCALE, SCATTER, INVERSE_BANDWIDTH, MEAN_DISTANCE, OPERAND_UNIT, KERNEL_UNIT, CONSTANTS = map(
     tl.constexpr, (0, 1, 2, 3, 4, 5, 8)
 )
+CLOSE_FRACTION = tl.constexpr(shared.CLOSE_FRACTION)
+WIDE_KERNEL_RATIO = tl.constexpr(shared.WIDE_KERNEL_RATIO)
 NARROW_KERNEL_RATIO = tl.constexpr(shared.NARROW_KERNEL_RATIO)
 NARROW_CLOSE_FRACTION = tl.constexpr(shared.NARROW_CLOSE_FRACTION)
 
@@ -168,8 +170,10 @@ def pack_rows(
     norm = tl.sum(squares, 1)
     # A row that is too small for float16 has the error of a larger one.
     norms = 2 * (norm if dtype == tl.float64 else tl.maximum(norm, unit * unit * pitch / 64))
-    is_narrow = norms > bandwidth * from_bits(least_scale_bits) * (4 * NARROW_KERNEL_RATIO)
-    limit = norms * tl.where(is_narrow, NARROW_CLOSE_FRACTION, from_bits(close_fraction_bits))
+    # CloseRule of csrc/common/close.h, less its exemptions for pairs that need no digits.
+    ratio = norms / (bandwidth * from_bits(least_scale_bits))
+    usual = tl.where(ratio > WIDE_KERNEL_RATIO, CLOSE_FRACTION, from_bits(close_fraction_bits))
+    limit = norms * tl.where(ratio > NARROW_KERNEL_RATIO, NARROW_CLOSE_FRACTION, usual)
     # The padding lies so far from all rows that none of its pairs is close.
     tl.store(facts + 2 * position, tl.where(position < count, norm, 8 * scatter))
     tl.store(
