@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from dstl_ops.backends import first_use
-from dstl_ops.backends.native.cuda import first_use_cases
 from dstl_ops.backends.reference import REFERENCE
 
 
@@ -24,7 +23,7 @@ def test_it_waits_for_the_end_of_a_capture_and_names_the_fault(monkeypatch, spoi
             spoil(arguments[-1])
 
     cpu = torch.device("cpu")
-    check = first_use.TensorCoreCheck("Mock", cpu, discrepancy, None, None, first_use_cases(1))
+    check = first_use.TensorCoreCheck("Mock", cpu, discrepancy, None, None, 1)
     with monkeypatch.context() as during_capture:
         during_capture.setattr(first_use, "is_capturing", lambda device: True)
         assert not check.passes()

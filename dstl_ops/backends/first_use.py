@@ -8,12 +8,13 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import constants
+from .cases import LAYER, PANEL_SHARE, TEST, Case, cases
 from .constants import COVARIANCES, FLOAT32, FLOAT64, HALF_PRODUCTS, TILES
 from .convlstm import ConvLstmArgs
 from .interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem, accumulation_dtype
@@ -28,20 +29,12 @@ LayerPass = Callable[..., Any]  # forward or backward, which are always on tenso
 Trial = Callable[[bool, int], list[Tensor]]
 
 _GAUSSIANS = Kernel(constants.GAUSSIAN, (1.0, 0.5), (1.0, 1.0), constants.MEAN_BANDWIDTH)
-MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
-LMMD = MMD._replace(weighting=constants.BY_ANY_CLASS)
-CORAL = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0)
-
-
-class Case(NamedTuple):
-    """No size should be a multiple of a tile."""
-
-    problem: Problem
-    algorithm: int
-    precision: int
-    width: int
-    rows: int = 137
-
+_MMD = Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (_GAUSSIANS,), 1.0, 0.0)
+_LOSSES = {
+    "mk_mmd": (_MMD, TILES),
+    "lmmd": (_MMD._replace(weighting=constants.BY_ANY_CLASS), TILES),
+    "coral": (Problem(constants.BY_DOMAIN, constants.ALL_PAIRS, (), 0.0, 1.0), COVARIANCES),
+}
 
 # Sound kernels differ by about 1e-6 in float32, and those that lose their low halves by 1e-4.
 TOLERANCES = {FLOAT32: 2e-5, HALF_PRODUCTS: 3e-3}
@@ -57,9 +50,9 @@ class TensorCoreCheck:
         discrepancy: Discrepancy,
         sum_blocks: SumBlocks,
         layer: tuple[LayerPass, LayerPass] | None,
-        cases: Sequence[Case],
+        multiprocessors: int,
     ) -> None:
-        self.name, self.device, self.cases = name, device, cases
+        self.name, self.device, self.multiprocessors = name, device, multiprocessors
         self.discrepancy, self.sum_blocks, self.layer = discrepancy, sum_blocks, layer
         self.verdict: bool | None = None
         self._lock = threading.Lock()
@@ -99,55 +92,52 @@ class TensorCoreCheck:
             )
 
     def _trials(self) -> Iterator[tuple[Trial, int]]:
-        for case in self.cases:
-            yield partial(self._loss, case), case.precision
-        yield self._block_sums, FLOAT32
-        if self.layer:
-            yield partial(self._layer, self.layer, torch.float32), FLOAT32
-            yield partial(self._layer, self.layer, torch.float16), HALF_PRODUCTS
+        for case in cases(PANEL_SHARE * self.multiprocessors):
+            if case.at_first_use and (self.layer or case.op != LAYER):
+                run = {TEST: self._block_sums, LAYER: self._layer}.get(case.op, self._loss)
+                yield partial(run, case), FLOAT32 if case.dtype is torch.float32 else HALF_PRODUCTS
 
     def _loss(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
-        problem, algorithm, _, width, rows = case
-        features, classes = sample(rows, width, self.device)
+        problem, algorithm = _LOSSES[case.op]
+        features, classes = sample(case, self.device)
         operands = NO_OPERANDS if problem.weighting == constants.BY_DOMAIN else classes
         results = [features[0].new_zeros(()), *map(torch.zeros_like, features)]
         plan = Plan(algorithm, precision, results[0].new_zeros((), dtype=torch.int32))
         self.discrepancy(on_tensor_cores, problem, plan, features, operands, results)
         return results
 
-    def _block_sums(self, on_tensor_cores: bool, precision: int) -> list[Tensor]:
-        features, _ = sample(137, 70, self.device)
-        problem, plan = MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
-        starts = torch.tensor([0, 50, 131, 137], device=self.device)
+    def _block_sums(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
+        (features, _), rows = sample(case, self.device), sum(case.shape[:2])
+        problem, plan = _MMD._replace(pairs=constants.DISTINCT_PAIRS), Plan(TILES, precision)
+        starts = torch.tensor([0, rows // 3, rows - 6, rows], device=self.device)
         return [self.sum_blocks(on_tensor_cores, problem, plan, features, NO_OPERANDS, starts)]
 
-    def _layer(
-        self,
-        fused: tuple[LayerPass, LayerPass],
-        dtype: torch.dtype,
-        on_tensor_cores: bool,
-        precision: int,
-    ) -> list[Tensor]:
+    def _layer(self, case: Case, on_tensor_cores: bool, precision: int) -> list[Tensor]:
         """The other way is the reference in float64, since cuDNN may round to TF32."""
-        generator = torch.Generator().manual_seed(0)
-        shapes = (2, 2, 2, 131), (20, 2, 5), (20, 5, 5), (20,), (4, 2, 3), (2, 2, 5, 66)
+        assert self.layer
+        batch, channels, length, taps, stride = case.shape
+        generator, gates = torch.Generator().manual_seed(0), 4 * channels
+        shapes = [(batch, 2, 2, length), (gates, 2, taps), (gates, channels, taps), (gates,)]
+        shapes += [(4, 2, 3), (batch, 2, channels, -(-length // stride))]
         drawn = [torch.randn(x, generator=generator, device="cpu").div(3).half() for x in shapes]
         drawn[4][:, 1] = 0  # so that it does not matter which channel rounds to the max
-        place = (self.device, dtype) if on_tensor_cores else (torch.device("cpu"), torch.float64)
+        place = (
+            (self.device, case.dtype) if on_tensor_cores else (torch.device("cpu"), torch.float64)
+        )
         frames, weight_ih, weight_hh, bias, attention, upstream = (x.to(*place) for x in drawn)
         attention = attention.to(accumulation_dtype(attention.dtype))
-        layer = ConvLstmArgs(frames, weight_ih, weight_hh, bias, attention, None, None, 2)
+        layer = ConvLstmArgs(frames, weight_ih, weight_hh, bias, attention, None, None, stride)
         plain = REFERENCE.layer_forward, REFERENCE.layer_backward
-        forward, backward = fused if on_tensor_cores else plain
+        forward, backward = self.layer if on_tensor_cores else plain
         output, _, *tape = forward(layer, True)
         return [
             x.cpu() for x in (output, *backward(layer, output, *tape, upstream, None, True)[:5])
         ]
 
 
-def sample(count: int, width: int, device: torch.device) -> tuple[Features, Operands]:
+def sample(case: Case, device: torch.device) -> tuple[Features, Operands]:
     """Rows of three classes, one of them collapsed, with a pair of rows that nearly coincide."""
-    n, m = count // 2 + 7, count - count // 2 - 7
+    n, m, width = case.shape
     generator = torch.Generator().manual_seed(0)
     rows = torch.randn(n + m, width, generator=generator, dtype=torch.float32, device="cpu")
     labels = torch.arange(n + m, device="cpu") % 3

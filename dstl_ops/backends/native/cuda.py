@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from ..constants import (
-    COVARIANCES,
     FACTS_BAND,
-    FLOAT32,
     HALF_PRODUCTS,
     MAX_DIFFERENCE_ROWS,
     MAX_SET_COMPONENTS,
@@ -22,7 +20,7 @@ from ..constants import (
 )
 from ..convlstm import ConvLstmArgs, ConvLstmResults
 from ..facts import empty_facts
-from ..first_use import CORAL, LMMD, MMD, Case, TensorCoreCheck
+from ..first_use import TensorCoreCheck
 from ..interface import NO_OPERANDS, Features, Operands, Plan, Problem, UnavailableError
 from ..median import block_shape
 from ..torch_compat import can_widen_products, current_stream
@@ -38,7 +36,7 @@ from .extension import (
 # One product in place of three must save more time than the launches of a retry that does nothing.
 MIN_HALF_PRODUCTS = 2**31
 # Up to this N²d for each multiprocessor, planes take less time than the two more launches of tiles.
-PLANE_PRODUCTS = 550_000
+PLANE_PRODUCTS = 1_050_000
 # Past this N²d for each multiprocessor, a set's own call on tensor cores saves more than it costs.
 SET_PRODUCTS = 4_000_000
 # cuBLAS takes 16-bit products from this width and this N²d on, on the data centres' GPUs of sm_90
@@ -82,7 +80,7 @@ class CudaBackend(NativeBackend):
             self._discrepancy,
             self._sum_blocks,
             None if kernels.is_sm_75 else layer,
-            first_use_cases(kernels.multiprocessors),
+            kernels.multiprocessors,
         )
         if not kernels.is_sm_75:
             self.min_half_products = MIN_HALF_PRODUCTS
@@ -216,23 +214,6 @@ def _tensor_at(workspace: list[Tensor], view: View, dtype: torch.dtype) -> Tenso
     owner = next(x for x in workspace if 0 <= address - x.data_ptr() < x.shape[0])
     offset = (address - owner.untyped_storage().data_ptr()) // dtype.itemsize
     return owner.view(dtype).as_strided(shape, strides, offset)
-
-
-def first_use_cases(multiprocessors: int) -> list[Case]:
-    # Large tiles take over once the upper triangle has two for each multiprocessor.
-    in_large_tiles = 128 * math.isqrt(4 * multiprocessors) + 9
-    return [
-        Case(LMMD, TILES, FLOAT32, 150),
-        Case(LMMD, TILES, FLOAT32, 130, in_large_tiles),
-        Case(MMD, TILES, HALF_PRODUCTS, 150),
-        # Narrow rows have a kernel for each of three widths, from about this many rows on.
-        *(
-            Case(LMMD, TILES, precision, width, 128 * math.isqrt(multiprocessors) + 9)
-            for precision in (FLOAT32, HALF_PRODUCTS)
-            for width in (21, 70, 121)
-        ),
-        Case(CORAL, COVARIANCES, FLOAT32, 70),
-    ]
 
 
 def require_nvidia_gpu() -> None:

@@ -135,7 +135,9 @@ class TritonBackend(Backend):
         def trial(is_ours: bool) -> list[Tensor]:
             small, rows, own = trials.like_loss(problem, features, operands)
             run = blocks.sum_blocks if is_ours else REFERENCE.sum_blocks
-            sums = run(small, Plan(*plan[:2]), rows, own, starts.new_tensor([0, 45, 90, 135, 137]))
+            count = len(rows[0]) + len(rows[1])
+            bins = starts.new_tensor([*range(0, count, (count - 1) // 3), count])
+            sums = run(small, Plan(*plan[:2]), rows, own, bins)
             # These blocks have as many pairs, so whatever was taken from K drops out.
             return [sums[:, 0, 1] - sums[:, 1, 2], sums[:, 0, 0] - sums[:, 2, 2]]
 

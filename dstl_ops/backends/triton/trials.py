@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import constants
+from ..cases import SMALL_SAMPLES, SMALL_STEP
 from ..first_use import sample
 from ..interface import NO_OPERANDS, Features, Operands, Problem, accumulation_dtype
 from ..reference.losses import pair_weights
-
-ROWS, WIDTH = 137, 70
 
 
 def loss_key(problem: Problem, features: Features, operands: Operands) -> Hashable:
@@ -28,11 +27,13 @@ def like_loss(
     problem: Problem, features: Features, operands: Operands
 ) -> tuple[Problem, Features, Operands]:
     device, layers, kernels = features[0].device, [], []
-    rows, (labels, probabilities, _, _) = sample(ROWS, WIDTH, device)
+    rows, (labels, probabilities, _, _) = sample(SMALL_SAMPLES, device)
     for spec, like in zip(problem.kernels, features[::2], strict=True):
         layers += [(x.softmax(1) if spec.expects_probabilities else x).to(like.dtype) for x in rows]
         # The caller's bandwidth may not suit these rows.
-        bandwidth = {constants.POLYNOMIAL: WIDTH}.get(spec.family, constants.MEAN_BANDWIDTH)
+        bandwidth = {constants.POLYNOMIAL: rows[0].shape[1]}.get(
+            spec.family, constants.MEAN_BANDWIDTH
+        )
         bandwidth = spec.bandwidth if spec.bandwidth == constants.TENSOR_BANDWIDTH else bandwidth
         kernels.append(
             spec._replace(scales=(1.0, 0.5), weights=(1.0, 1.0), bandwidth=bandwidth, power=2.0)
@@ -45,12 +46,13 @@ def like_loss(
 
 
 def like_step(*tensors: Any) -> list[Any]:
-    """Two samples in place of the batch. The third tensor is the attention's weight."""
+    """The third tensor is the attention's weight."""
+    batch, channels, length = SMALL_STEP.shape
     generator = torch.Generator().manual_seed(0)
 
     def draw(i: int, like: Tensor) -> Tensor:
         per_channel = like.shape[1] // tensors[1].shape[1]
-        small = 2, min(like.shape[1], 5 * per_channel), min(like.shape[2], 300)
+        small = batch, min(like.shape[1], channels * per_channel), min(like.shape[2], length)
         shape = like.shape if i == 2 else small
         values = torch.randn(
             shape, generator=generator, dtype=accumulation_dtype(like.dtype), device="cpu"
