@@ -107,6 +107,8 @@ def call(
     if weights is not None and needs_derivative(weights):
         if len(problem.kernels[0].scales) == constants.MAX_COMPONENTS:  # no room for another
             return reference.discrepancy(problem, features, operands)
+        if features[0].dtype is not torch.float64 and _has_a_lone_pair(problem, features):
+            return call(problem, operands, [x.double() for x in features], team).float()
         problem, operands, features = weights_as_a_layer(problem, operands, features)
     if backend is None and torch.compiler.is_compiling() and not under_recording():
         return call_in_compile(needs_gradient(tensors), problem, operands, features)
@@ -118,6 +120,17 @@ def call(
         return evaluate(backend, problem, features, operands, False)[0]
     loss: Tensor = _apply(backend, problem, operands, operands.bandwidths, *features)
     return loss
+
+
+def _has_a_lone_pair(problem: Problem, features: Features) -> bool:
+    """The unbiased estimate gives a batch's only pair the weight 1, whatever its rows weigh.
+
+    That term's part of the weights' gradient cancels to 0, and float32 would leave its rounding
+    error over the lesser weight. A recorded program must serve all sizes alike.
+    """
+    if problem.pairs != constants.DISTINCT_PAIRS or under_recording():
+        return False
+    return features[0].shape[0] == 2 or features[1].shape[0] == 2
 
 
 def tell_other_ranks(group: "ProcessGroup | None", *features: object) -> None:
