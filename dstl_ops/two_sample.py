@@ -22,7 +22,7 @@ from ._ops.resampling import samples, series
 from ._ops.resampling.kernel_sums import KernelSums, count_steps
 from ._ops.resampling.permutations import (
     Floats,
-    as_if_rows_moved,
+    RowMoves,
     combined_p_value,
     cut_into_bins,
     draw_labellings,
@@ -154,14 +154,15 @@ def _run(
     steps = count_steps(features) * len(kernels.settings)
     show = _Progress(progress, steps + (1 + permutations) / 100_000)
     sums = KernelSums(backend, *kernels[:2], features, bins, partial(show, 1))
-    found, null = [], []
-    for marks in draw_labellings(sums.tested, permutations, generator):
-        found.append(sums.statistics(marks))
-        null.append(found[-1][0])
+    found, null, moves = [], [], RowMoves(sums.of_tested()[0], sums.tested)
+    for labellings in draw_labellings(sums.tested, permutations, generator):
+        statistics, linear_forms = sums.statistics(labellings, moves.linear)
+        found.append(statistics)
+        null.append(statistics[0])
         if bins.moving < sum(units):
-            kept = generator.hypergeometric(*units, units[0], len(marks)) / units[0]
-            null[-1] = as_if_rows_moved(null[-1], sums.of_tested()[0], sums.tested, marks, kept)
-        show(len(marks) / 100_000)
+            kept = generator.hypergeometric(*units, units[0], len(labellings.keys)) / units[0]
+            null[-1] = moves.apply(null[-1], linear_forms, kept)
+        show(len(labellings.keys) / 100_000)
     p_value = combined_p_value(np.concatenate(found, 1), sums.rounding_bounds(), kernels.shares)
     statistic, of_chance = float(found[0][0, 0]), np.concatenate(null)[1:]
     if bins.gaps:

@@ -215,7 +215,7 @@ def test_row_scores_are_kernel_sums_over_the_whole_reference(device):
     rng = np.random.default_rng(0)
     reference, batch = rng.normal(500, size=(3000, 5)), rng.normal(500, 2, size=(60, 5))
     monitor = DriftMonitor(torch.tensor(reference, device=device), Energy(), 19, seed=0)
-    bandwidth = float(monitor._near.unit) ** 2
+    bandwidth = monitor._near.unit**2
     distances = cdist(reference[::4], reference[::4], "sqeuclidean")
     assert bandwidth == pytest.approx(np.median(distances) / 64, rel=0.15)
     expected = -logsumexp(-cdist(batch, reference, "sqeuclidean") / bandwidth, 1)

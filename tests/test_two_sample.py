@@ -23,6 +23,7 @@ from dstl_ops._ops.resampling.samples import Findings
 from dstl_ops.backends import selection
 from dstl_ops.backends.interface import Plan
 from dstl_ops.backends.reference import REFERENCE
+from dstl_ops.backends.reference.labellings import Labellings
 from dstl_ops.kernels import Energy, Gaussian, Laplace
 
 FIVE = Gaussian("median", (0.25, 0.5, 1, 2, 4))
@@ -37,7 +38,7 @@ def labellings(n, m, permutations, seed, block=1):
     """
     generator = np.random.default_rng(seed)
     bins = cut_into_bins(n, m, block, generator).without_gaps()
-    marks = next(draw_labellings(bins, permutations, generator)).repeat(bins.sizes, 1) > 0
+    marks = next(draw_labellings(bins, permutations, generator)).marks().repeat(bins.sizes, 1)
     return [np.r_[bins.order[x], bins.order[~x]] for x in marks], int(marks[0].sum())
 
 
@@ -191,10 +192,31 @@ def test_a_gpu_that_went_ahead_turns_back_for_a_series(device):
     assert found[:2] == mmd_test(*pair, kernel=Energy(), block=found.block, seed=0)[:2]
 
 
+@pytest.mark.parametrize("backend_name", [x for x in BACKENDS if x.startswith(("cpu", "ref"))])
+def test_the_forms_of_labellings_match_their_definition(backend_name):
+    backend, rng = find_backend(backend_name)[0], np.random.default_rng(0)
+    for moving in [2, 3, 4, 127, 128, *rng.integers(5, 127, 20)]:
+        count, kernels = moving + rng.integers(3), rng.integers(1, 20)
+        is_source = rng.random(count) < rng.random()
+        is_source[:2] = True, False
+        # Few different keys, so that the bins' numbers must often break their ties.
+        keys = rng.integers(0, 2 ** rng.integers(8, 33), (9, moving)).astype(np.uint32)
+        marks = np.tile(is_source, (9, 1))
+        ranks = np.argsort(np.argsort(keys // 128, kind="stable"))
+        marks[:, :moving] = ranks < is_source[:moving].sum()
+        sums, linear = (
+            np.triu(rng.normal(size=(kernels, count, count))),
+            rng.normal(size=(2, count)),
+        )
+        true = [np.einsum("pa,kab,pb->kp", marks - 0.3, sums, marks - 0.3), linear @ marks.T]
+        found = backend.sum_labellings(Labellings(keys, is_source), sums, 0.3, linear)
+        assert found == pytest.approx(np.vstack(true), abs=1e-11)
+
+
 def test_permutations_are_uniform():
     generator = np.random.default_rng(0)
     drawn = np.concatenate(
-        list(draw_labellings(cut_into_bins(3, 4, 1, generator), 7000, generator))
+        [x.marks() for x in draw_labellings(cut_into_bins(3, 4, 1, generator), 7000, generator)]
     )
     subsets, counts = np.unique(drawn[1:], axis=0, return_counts=True)
     assert subsets.sum(1).tolist() == [3] * 35

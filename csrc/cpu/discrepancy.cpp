@@ -10,6 +10,7 @@
 #include "cpu/pairs/prepare/moments.h"
 #include "cpu/pairs/ring.h"
 #include "cpu/samples/facts.h"
+#include "cpu/samples/labellings.h"
 #include "cpu/samples/median.h"
 #include "cpu/sets/each.h"
 
@@ -142,6 +143,11 @@ double median(const LossArgs& args, Index block_rows, ThreadTeam team) {
 
 void inspect_samples(const Batch& batch, ThreadTeam team) {
   batch.is_float64() ? find_facts<double>(batch, team) : find_facts<float>(batch, team);
+}
+
+void sum_labellings(const LabellingArgs& args, ThreadTeam team) {
+  Scratch scratch;
+  LabellingSums(args, scratch).run(team);
 }
 
 }  // namespace dstl::DSTL_ISA

@@ -1,4 +1,6 @@
 // dstl_ops.backends._cpu: finds the instruction sets that this CPU has, and calls their kernels.
+#include <pybind11/numpy.h>
+
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -55,6 +57,9 @@ auto call(Kernel* kernel, int threads, const Arguments&... arguments) {
   return kernel(arguments..., {torch_threads.exist() ? threads : 1, &caller});
 }
 
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
 void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool has_half_products) {
   py::module_ kernels = module.def_submodule(isa);
   kernels.attr("has_half_products") = has_half_products;
@@ -75,6 +80,16 @@ void add_kernels(py::module_& module, const char* isa, EntryPoints entry, bool h
   kernels.def("inspect_samples", [=](const BatchTuple& batch, int threads) {
     call(entry.inspect_samples, threads, to_batch(batch));
   });
+  kernels.def("sum_labellings",
+              [=](Array<std::uint32_t> keys, Array<bool> is_source, Array<double> sums,
+                  double centre, Array<double> linear, int threads) {
+                Array<double> forms({sums.shape(0) + linear.shape(0), keys.shape(0)});
+                call(entry.sum_labellings, threads,
+                     LabellingArgs{keys.shape(0), keys.shape(1), is_source.shape(0), sums.shape(0),
+                                   linear.shape(0), keys.data(), is_source.data(), sums.data(),
+                                   linear.data(), centre, forms.mutable_data()});
+                return forms;
+              });
   kernels.def("step", [=](const StepTuple& tuple, int threads) {
     call(entry.step, threads, to_step_args(tuple));
   });

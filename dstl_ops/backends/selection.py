@@ -13,7 +13,7 @@ import torch
 from .interface import Backend, UnavailableError
 from .native.cpu import CpuBackend
 from .native.cuda import CudaBackend
-from .reference import REFERENCE
+from .reference import REFERENCE, ReferenceBackend
 from .torch_compat import break_graph
 
 BackendName = Literal["cuda", "triton", "cpu", "reference"]
@@ -52,6 +52,14 @@ def select(device: torch.device) -> Backend:
     if isinstance(backend, str):
         raise RuntimeError(f"the {name} back end cannot serve this call: {backend}")
     return backend
+
+
+def select_host(device: torch.device) -> CpuBackend | ReferenceBackend:
+    """For the part of a call on that device that is left to the CPU."""
+    backend: Backend | str = select(device)
+    if not isinstance(backend, (CpuBackend, ReferenceBackend)):
+        backend = load("cpu", torch.device("cpu"))
+    return backend if isinstance(backend, CpuBackend) else REFERENCE
 
 
 @cache

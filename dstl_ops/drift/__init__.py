@@ -143,7 +143,7 @@ class DriftMonitor:
             columns=columns,
             effects={name: effects[name] for name in columns},
             changes={name: changes[name] for name in columns},
-            rows=scores + torch.from_numpy(lifts) * (1 + scores.max() - scores.min()),
+            rows=torch.from_numpy(scores + lifts * (1 + np.ptp(scores))),
             index=row_names(batch, m),
             left_out=table.left_out,
             block=size,

@@ -43,16 +43,13 @@ def p_value(
     bins = cut_into_bins(len(held_out), len(tested), block, generator).without_gaps()
     kernels = kernel_set(kernel, pooled.shape[1])
     sums = KernelSums(select(pooled.device), *kernels[:2], features, bins)
-    ranks = Neighbourhood.of(encode, anchors).tail_ranks(pooled, encode, anchors).numpy()
+    ranks = Neighbourhood.of(encode, anchors).tail_ranks(pooled, encode, anchors)
     of_bins = np.add.reduceat(ranks[bins.order], bins.sizes.cumsum() - bins.sizes)
-    statistics = np.hstack(
-        [
-            np.vstack([sums.statistics(marks), np.einsum("pb,b->p", 1 - marks, of_bins)])
-            for marks in draw_labellings(bins, permutations, generator)
-        ]
-    )
     sums.require_finite()
-    rounding = np.vstack([sums.rounding_bounds(), [1e-12 * statistics[-1].max()]])
+    drawn = draw_labellings(bins, permutations, generator)
+    statistics = np.hstack([np.vstack(sums.statistics(x, of_bins[None])) for x in drawn])
+    statistics[-1] = of_bins.sum() - statistics[-1]  # the ranks of the batch's side
+    rounding = np.vstack([sums.rounding_bounds(), [1e-12 * of_bins.sum()]])
     # The joint shift and the new rows get the same share of the level.
     return combined_p_value(statistics, rounding, np.append(kernels.shares, 1))
 

@@ -106,7 +106,7 @@ def _row_scores(pool: Array | Table, periods: Integers, generator: np.random.Gen
     for half in 0, 1:
         is_in = halves[periods[drawn]] == half
         anchors = np.sort(fitted_on[halves[periods[fitted_on]] != half][:ANCHORS])
-        ranks[is_in] = near.tail_ranks(rows[is_in], encode, anchors).numpy()
+        ranks[is_in] = near.tail_ranks(rows[is_in], encode, anchors)
     sizes = sizes.clip(max=most)
     novelty = np.bincount(periods[drawn], ranks - ranks.mean()) / sizes
     return _scores([joint.shifts(rows, periods[drawn]), novelty], sizes)

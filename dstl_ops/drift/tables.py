@@ -34,7 +34,9 @@ class Array:
         if rows.is_complex() or rows.shape[1] == 0:
             found = f"{rows.dtype} of the shape {list(rows.shape)}"
             raise ValueError(f"the reference needs real numbers in each row, but got {found}")
-        rows = rows.to(accumulation_dtype(rows.dtype), copy=True)
+        rows = rows.to(
+            accumulation_dtype(rows.dtype), copy=True, memory_format=torch.contiguous_format
+        )
         return cls(rows, rows[:0])
 
     @property
@@ -53,19 +55,19 @@ class Array:
         converted = rows.to(like.device, like.dtype)
         if rows.is_complex() or (rows.dtype is torch.float64 and converted.isinf().any()):
             raise ValueError(f"the batch has values that the reference's {like.dtype} lacks")
-        return Array(like, converted)
+        return Array(like, converted.contiguous())
 
     def batch_hash(self) -> int:
         drawn = self.batch[:: len(self.batch) // HASHED_ROWS + 1]
         return zlib.crc32(drawn.cpu().numpy().tobytes())
 
     def take(self, rows: Integers) -> Tensor:
-        count, places = len(self.reference), torch.from_numpy(rows).to(self.reference.device)
-        first, second = places.tensor_split([int(np.count_nonzero(rows < count))])
-        taken = self.reference.new_empty(len(rows), self.reference.shape[1])
-        torch.index_select(self.reference, 0, first, out=taken[: len(first)])
-        torch.index_select(self.batch, 0, second - count, out=taken[len(first) :])
-        return taken
+        """The result may be a view."""
+        count = len(self.reference)
+        first, second = np.split(rows, [np.count_nonzero(rows < count)])
+        sides = (self.reference, first), (self.batch, second - count)
+        parts = [_select_rows(x, own) for x, own in sides if len(own)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def encoder(self, fitted_on: Integers) -> Encoder:
         return self.take
@@ -151,6 +153,12 @@ class Table:
 def table_of(pool: Array | Table) -> Table:
     """An array is a table without columns."""
     return pool if isinstance(pool, Table) else Table(pool.sizes, {}, {}, {})
+
+
+def _select_rows(x: Tensor, rows: Integers) -> Tensor:
+    if (np.diff(rows) == 1).all():
+        return x[rows[0] : rows[-1] + 1]
+    return x.index_select(0, torch.from_numpy(rows).to(x.device, non_blocking=True))
 
 
 def _series_of(frame: Any) -> dict[Any, Any]:

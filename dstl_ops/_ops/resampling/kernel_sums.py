@@ -1,6 +1,7 @@
 """The part of a permutation test that runs on the samples' device."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from ...backends import constants
 from ...backends.interface import Backend, Features, Operands, Plan, accumulation_dtype
+from ...backends.reference.labellings import Labellings
+from ...backends.selection import select_host
 from ...backends.torch_compat import concatenate
 from ..operands import stack_bandwidths
 from ..plan import find_medians
 from ..problem import Setting
-from .permutations import Bins, Floats, centred, rounding_bounds, statistics
+from .permutations import Bins, Floats, QuadraticForm, rounding_bounds
 
 # A long pass is cut into steps of about this many multiplications, between which Python runs.
 STEP_PRODUCTS = 4e11
@@ -25,7 +28,7 @@ def count_steps(features: Features) -> int:
 
 
 class KernelSums:
-    """The sums of K between bins, for several kernels. Only `statistics` waits for the device.
+    """The sums of K between bins, for several kernels. Only reading them waits for the device.
 
     Each setting takes a pass, which sums each of its scales. `mixture` is [kernels, all those
     scales], and says what each kernel takes of each.
@@ -63,38 +66,47 @@ class KernelSums:
                     after_step()
         by_scale = parts[0] if len(parts) == 1 else torch.cat(parts)
         self.on_device = torch.mm(self._on_device(mixture), by_scale.flatten(1))
-        self.sums: Floats  # [kernels, bins, bins], once `statistics` has read them
 
     def _on_device(self, array: Any) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
-    def statistics(self, is_source: Floats) -> Floats:
-        """Each kernel's MMD² without the gaps, as [kernels, labellings]."""
-        (n, m), kernels, count = self.tested.rows(), len(self.on_device), len(self.bins.sizes)
-        marks, tested = self._on_device(centred(is_source, n, m)), is_source.shape[1]
-        sums = self.on_device.view(kernels, count, count)
-        products = torch.matmul(sums[:, :tested, :tested] if count > tested else sums, marks.T)
-        found = torch.cat([self.on_device, products.mul_(marks.T).sum(1)], 1).cpu().numpy()
-        self.sums = found[:, : count * count].reshape(kernels, count, count)
-        with np.errstate(invalid="ignore"):
-            return statistics(found[:, count * count :], self.of_tested(), n, m)
+    @cached_property
+    def sums(self) -> Floats:
+        """[kernels, bins, bins]."""
+        return self.on_device.cpu().numpy().reshape(-1, *self.bins.sizes.shape * 2)
+
+    @cached_property
+    def totals(self) -> Floats:
+        return np.asarray(np.einsum("kab->k", self.sums))
 
     def of_tested(self) -> Floats:
         count = len(self.tested.sizes)
         return self.sums[:, :count, :count]
 
+    def statistics(self, labellings: Labellings, linear: Floats) -> tuple[Floats, Floats]:
+        """Each kernel's MMD² without the gaps, and the products of `linear` with the marks.
+
+        Both have a column for each labelling.
+        """
+        sums, form = self.of_tested(), QuadraticForm.of(*self.tested.rows())
+        totals = np.einsum("kab->k", sums) if self.bins.gaps else self.totals
+        found = select_host(self.device).sum_labellings(labellings, sums, form.centre, linear)
+        return form.factor * found[: len(sums)] + form.of_total * totals[:, None], found[
+            len(sums) :
+        ]
+
     def statistic_of_all_rows(self) -> float:
         """Of the first kernel and the real labelling, with the gaps."""
-        n, m = self.bins.rows()
-        marks = centred(self.bins.is_source.astype(float), n, m)
-        form = np.einsum("ab,b->a", self.sums[0], marks) @ marks
-        return float(statistics(form, self.sums[:1], n, m)[0, 0])
+        form = QuadraticForm.of(*self.bins.rows())
+        marks = self.bins.is_source - form.centre
+        product = np.einsum("ab,b->a", self.sums[0], marks) @ marks
+        return float(form.factor * product + form.of_total * self.totals[0])
 
     def rounding_bounds(self) -> Floats:
         return rounding_bounds(self.of_tested(), self.tested, self.epsilon)
 
     def require_finite(self) -> None:
-        if not np.isfinite(self.sums).all():
+        if not np.isfinite(self.totals).all():
             raise ValueError(
                 "the test has no result: the bandwidth is not above 0, or the kernel overflows"
             )

@@ -11,11 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...backends.constants import MOST_MOVING_BINS
+from ...backends.reference.labellings import Labellings
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 # The smaller sample is cut into about this many bins, which costs next to none of the power.
-SMALLER_BINS, MOST_BINS = 32, 128
+SMALLER_BINS = 32
 PERMUTATIONS_AT_A_TIME = 4096
 # The end of one bin of a series is like the start of the next, which would favour the real
 # labelling. So a block's length over this is left out between them, as a gap.
@@ -53,7 +56,7 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
     tell the real samples from permuted ones.
     """
     size = block * max(1, min(n, m) // block // SMALLER_BINS)
-    most, kept = MOST_BINS - min(n, m) // size, size - block // BLOCK_PER_GAP
+    most, kept = MOST_MOVING_BINS - min(n, m) // size, size - block // BLOCK_PER_GAP
     moving, resting, gaps = [], [], []
     for first, count in (0, n), (n, m):
         rows = first + (generator.permutation(count) if block == 1 else np.arange(count))
@@ -70,22 +73,14 @@ def cut_into_bins(n: int, m: int, block: int, generator: np.random.Generator) ->
 
 def draw_labellings(
     bins: Bins, permutations: int, generator: np.random.Generator
-) -> Iterator[Floats]:
-    """Yields [some labellings, bins], with 1 for the source's bins. The real one comes first."""
-    count, chosen = 1 + permutations, np.count_nonzero(bins.is_source[: bins.moving])
-    for first in range(0, count, PERMUTATIONS_AT_A_TIME):
-        marks = np.empty((min(PERMUTATIONS_AT_A_TIME, count - first), len(bins.sizes)))
-        size = len(marks) * bins.moving
+) -> Iterator[Labellings]:
+    """Some at a time. The real one comes first."""
+    for first in range(0, 1 + permutations, PERMUTATIONS_AT_A_TIME):
+        size = min(PERMUTATIONS_AT_A_TIME, 1 + permutations - first) * bins.moving
         keys = generator.bit_generator.random_raw(size // 2 + 1).view(np.uint32)[:size]
-        keys = keys.reshape(-1, bins.moving)
-        # Each key ends in its bin's number, so that no two are equal.
-        keys &= np.uint32(2**32 - MOST_BINS)
-        keys |= np.arange(bins.moving, dtype=np.uint32)
-        marks[:, : bins.moving] = keys < np.sort(keys)[:, chosen, None]
-        marks[:, bins.moving :] = bins.is_source[bins.moving :]
         if first == 0:
-            marks[0] = bins.is_source
-        yield marks
+            keys[: bins.moving] = ~bins.is_source[: bins.moving] * 2**31
+        yield Labellings(keys.reshape(-1, bins.moving), bins.is_source)
 
 
 def _pair_weights(n: int, m: int) -> tuple[float, float, float]:
@@ -93,48 +88,58 @@ def _pair_weights(n: int, m: int) -> tuple[float, float, float]:
     return 1 / (n * (n - 1)), 1 / (m * (m - 1)), -1 / (n * m)
 
 
-def centred(marks: Floats, n: int, m: int) -> Floats:
-    """The marks less the constant with which the MMD² has no term that is linear in them."""
-    within, others, between = _pair_weights(n, m)
-    return marks - (others - between) / (within + others - 2 * between)
+class QuadraticForm(NamedTuple):
+    """The unbiased MMD² of marks m is factor · uᵀSu + of_total · ΣS, where u = m − centre.
 
-
-def statistics(forms: Floats, sums: Floats, n: int, m: int) -> Floats:
-    """The unbiased MMD² as [kernels, labellings].
-
-    `sums` is [kernels, bins, bins] above the diagonal, and `forms` is uᵀSu for `centred` marks u.
+    S holds the sums of K between bins, on and above the diagonal.
     """
-    within, others, between = _pair_weights(n, m)
-    square = within + others - 2 * between
-    rest = (within * others - between**2) / square * sums.sum((1, 2))
-    return np.asarray(2 * square * forms + 2 * rest[:, None])
+
+    centre: float
+    factor: float
+    of_total: float
+
+    @classmethod
+    def of(cls, n: int, m: int) -> "QuadraticForm":
+        within, others, between = _pair_weights(n, m)
+        square = within + others - 2 * between
+        return cls(
+            (others - between) / square, 2 * square, 2 * (within * others - between**2) / square
+        )
 
 
-def as_if_rows_moved(
-    permuted: Floats, sums: Floats, bins: Bins, marks: Floats, shares: Floats
-) -> Floats:
-    """One kernel's `permuted` statistics, as they would be had single rows been dealt out.
+class RowMoves:
+    """Gives one kernel's permuted statistics as they would be had single rows been dealt out.
 
     Whole bins deal the real source out far less evenly than rows would. If the samples differ, that
     unevenness is most of a permuted statistic. So each labelling's marks are moved along the real
-    labelling, until the source keeps a share of its own rows from `shares`. The statistic is
-    quadratic in the marks, so that takes only its slope and its curvature in this direction.
+    labelling, until the source keeps a given share of its own rows. The statistic is quadratic in
+    the marks, so that takes only its slope and its curvature in this direction.
     """
-    (n, m), real = bins.rows(), bins.is_source
-    within, others, between = _pair_weights(n, m)
-    square, samples = within + others - 2 * between, np.array([real, ~real], float)
-    with_samples = samples @ (sums + sums.T)
-    of_source, of_target = (with_samples * samples).sum(1) * (within, others)
-    # A step gives the source one more of its own rows, and one less of the others.
-    step = np.array([1 / n, -1 / m])
-    pull = step @ with_samples
-    # A mark that is a fraction is not its own square. So each row's pair with itself is put in, at
-    # the mean K within its sample, and taken out again in proportion to the mark.
-    curvature = square * (pull + bins.sizes * ((step * (of_source, of_target)) @ samples))
-    slopes = np.einsum("pb,b->p", marks, 2 * curvature)
-    slopes += 2 * (between - others) * pull.sum() - square * (of_source - of_target)
-    steps = shares * n - np.einsum("pb,b->p", marks, bins.sizes * samples[0])
-    return np.asarray(permuted + steps * (slopes + steps * (step @ samples @ curvature)))
+
+    def __init__(self, sums: Floats, bins: Bins) -> None:
+        (n, m), real = bins.rows(), bins.is_source
+        within, others, between = _pair_weights(n, m)
+        square, samples = within + others - 2 * between, np.array([real, ~real], float)
+        with_samples = samples @ (sums + sums.T)
+        (in_source, across), (_, in_target) = (with_samples @ samples.T).tolist()
+        of_source, of_target = within * in_source, others * in_target
+        # A step gives the source one more of its own rows, and one less of the others.
+        pull = with_samples[0] / n - with_samples[1] / m
+        # A mark that is a fraction is not its own square. So each row's pair with itself is put in,
+        # at the mean K within its sample, and taken out again in proportion to the mark.
+        own_pairs = bins.sizes * np.where(real, of_source / n, -of_target / m)
+        # A labelling's slope, less a constant, and the source's own rows are linear in its marks.
+        self.linear = np.array([2 * square * (pull + own_pairs), bins.sizes * real])
+        pulls = in_source / n - across / m, across / n - in_target / m  # on each sample
+        self.slope = 2 * (between - others) * sum(pulls) - square * (of_source - of_target)
+        self.curvature = square * ((pulls[0] + of_source) / n - (pulls[1] - of_target) / m)
+        self.source_rows = n
+
+    def apply(self, permuted: Floats, linear_forms: Floats, shares: Floats) -> Floats:
+        steps = shares * self.source_rows - linear_forms[1]
+        return np.asarray(
+            permuted + steps * (linear_forms[0] + self.slope + steps * self.curvature)
+        )
 
 
 def rounding_bounds(sums: Floats, bins: Bins, epsilon: float) -> Floats:
@@ -166,4 +171,4 @@ def combined_p_value(statistics: Floats, rounding: Floats, weights: Floats) -> f
     np.exp(np.minimum(scores, 500, out=scores), out=scores)
     # A kernel that is 0 for all pairs, as a narrow one is with many features, ranks no labelling.
     totals = np.einsum("k,kp->p", weights * (rounding[:, 0] > 0), scores)
-    return float(np.mean(totals >= totals[0]))
+    return float(np.count_nonzero(totals >= totals[0]) / count)

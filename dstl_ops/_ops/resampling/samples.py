@@ -1,5 +1,6 @@
 """The samples of a two-sample test: from what users hold to rows that can be trusted."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def as_rows(name: str, values: Any) -> Tensor:
 
 def require_finite(name: str, rows: Tensor) -> Tensor:
     # The sum is the quickest thing that every such value spoils. It can also overflow.
-    if not rows.sum().isfinite() and not rows.isfinite().all():
+    if not math.isfinite(abs(rows.sum().item())) and not rows.isfinite().all():
         row, column = (~rows.isfinite()).nonzero()[0].tolist()
         raise ValueError(
             f"{name} has a NaN, an infinity or a masked value in row {row}, column {column}"

@@ -11,6 +11,7 @@ from ..convlstm import ConvLstmArgs, ConvLstmResults
 from ..facts import empty_facts
 from ..interface import NO_OPERANDS, Features, Kernel, Operands, Plan, Problem, reject_values
 from ..median import EXACT_ROWS, block_shape, median_blocks
+from ..reference.labellings import Floats, Labellings
 from ..torch_compat import thread_functions
 from .extension import (
     NativeBackend,
@@ -96,6 +97,12 @@ class CpuBackend(NativeBackend):
         sums, native = block_sums_arguments(*arguments)
         self.kernels.sum_blocks(*native, torch.get_num_threads())
         return sums
+
+    def sum_labellings(self, labellings: Labellings, *arguments: Any) -> Floats:
+        forms: Floats = self.kernels.sum_labellings(
+            *labellings, *arguments, torch.get_num_threads()
+        )
+        return forms
 
     def launch_step(self, step: tuple[Any, ...]) -> None:
         self.kernels.step(step, torch.get_num_threads())

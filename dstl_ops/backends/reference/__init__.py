@@ -11,7 +11,7 @@ from torch import Tensor
 from ..constants import ALL_PAIRS
 from ..interface import Backend, Features, Groups, Operands, Plan, Problem
 from ..torch_compat import autograd_in_operator
-from . import convlstm, losses, sets
+from . import convlstm, labellings, losses, sets
 
 
 def discrepancy(problem: Problem, features: Features, operands: Operands) -> Tensor:
@@ -21,6 +21,8 @@ def discrepancy(problem: Problem, features: Features, operands: Operands) -> Ten
 
 class ReferenceBackend(Backend):
     """Eager calls go to the reference directly. This serves compiled and exported graphs."""
+
+    sum_labellings = staticmethod(labellings.sum_labellings)
 
     def describe(self) -> str:
         return "plain PyTorch, on any device"
