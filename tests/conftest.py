@@ -50,15 +50,16 @@ def pytest_collection_modifyitems(config, items):
     """A test that is not marked slow keeps at least its first case on each back end."""
     if not config.getoption("--quick", False):
         return
-    seen, kept = Counter(), []
+    seen, kept, dropped = Counter(), [], []
     for item in items:
         backend = item.callspec.params.get("backend_name") if hasattr(item, "callspec") else None
         step = 1 if item.path.name.startswith(FILES_IN_FULL) else ONE_CASE_IN.get(backend, 1)
         test = item.path, item.originalname, backend
-        if seen[test] % step == 0 and not item.get_closest_marker("slow"):
-            kept.append(item)
+        is_kept = seen[test] % step == 0 and not item.get_closest_marker("slow")
+        (kept if is_kept else dropped).append(item)
         seen[test] += 1
     items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
 
 
 @cache

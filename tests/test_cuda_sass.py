@@ -132,7 +132,7 @@ def test_products_use_the_matrix_instructions(architecture, name):
 
 
 def test_half_products_go_twice_as_deep_in_two_thirds_of_the_instructions(architecture):
-    (kernel,) = kernels(architecture, "pair_gradient", HALF)
+    (kernel,) = kernels(architecture, "pair_gradient", f"{HALF}.*Li128E")
     assert any(x.count("HMMA") == 32 and x.count("LDSM") == 12 for x in kernel.loops())
 
 

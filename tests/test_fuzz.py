@@ -60,6 +60,8 @@ def test_routes(route, op):
         (334474050133, "step", "cpu-avx2", "eager"),
         # A row that is far from all others gets none of their gradients' rounding errors.
         (334474049767, "lmmd", "reference", "eager"),
+        # The only rows that count coincide, so the gradient is exactly 0.
+        (230716024496, "lmmd", "reference", "vmap"),
         # Learnt weights of two rows, on which the unbiased estimate's own term does not depend.
         (200353920111, "mk_mmd", "emulated", "eager"),
     ],

@@ -33,11 +33,10 @@ void sum_by_products(const LossArgs& args, const Allocate& allocate, const Strea
     if (try_narrow<F, 2>(args, allocate, stream) || try_narrow<F, 5>(args, allocate, stream) ||
         try_narrow<F, 8>(args, allocate, stream))
       return;
-    if (!F::kHasFullPrecision || (!stream.device.is_sm_75 && suits_large_tiles(args.batch, stream)))
+    if (!stream.device.is_sm_75 && suits_large_tiles<F>(args.batch, stream))
       return run_pass<ProductSum<TiledRegions<F, kLargeTile>>>(args, allocate, stream);
   }
-  if constexpr (F::kHasFullPrecision)
-    run_pass<ProductSum<TiledRegions<F, kSmallTile>>>(args, allocate, stream);
+  run_pass<ProductSum<TiledRegions<F, kSmallTile>>>(args, allocate, stream);
 }
 
 }  // namespace
@@ -70,8 +69,7 @@ void discrepancy(const Device& device, LossArgs args, bool on_tensor_cores,
   // The rule for smooth kernels relies on source and target rows that alternate.
   if (args.problem.weighting == BY_GROUP) args.problem.kernel[0].traits.is_smooth = false;
   if (plan.algorithm == PLANES) return run_pass<PlaneSum>(args, allocate, stream);
-  if (on_tensor_cores && !device.is_sm_75 && plan.algorithm == TILES &&
-      plan.precision == HALF_PRODUCTS)
+  if (on_tensor_cores && plan.algorithm == TILES && plan.precision == HALF_PRODUCTS)
     return multiply ? run_pass<ProductSum<WideRegions>>(args, allocate, stream, multiply)
                     : sum_by_products<Half>(args, allocate, stream);
   with_full_format(plan, on_tensor_cores, [&](auto format) {

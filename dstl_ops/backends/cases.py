@@ -127,11 +127,10 @@ def cases(panel_rows: int) -> list[Case]:
     return [
         *_EVERYWHERE,
         # Large tiles, and narrow rows, which have a kernel for each of three widths.
-        Case("lmmd", (*filling(4), 130), at_first_use=True),
         *(
-            Case("lmmd", (*filling(1), width), dtype, at_first_use=True)
+            Case("lmmd", (*filling(tiles), width), dtype, at_first_use=True)
             for dtype in (float32, float16)
-            for width in (21, 70, 121)
+            for tiles, width in ((4, 130), (1, 21), (1, 70), (1, 121))
         ),
         # Several panels, of narrow and of wide rows, and with 16-bit products.
         Case("mk_mmd", (*rows, 121), bfloat16),

@@ -28,7 +28,7 @@ Features = Sequence[Tensor]
 
 
 class Operands(NamedTuple):
-    """The tensors beside the features. None of them gets a gradient."""
+    """The tensors beside the features. A back end gives none of them a gradient."""
 
     labels: Tensor | None = None  # [n] int64, where rows are weighted by class
     probabilities: Tensor | None = None  # [m, classes], beside the labels

@@ -34,7 +34,8 @@ from .extension import (
 )
 
 # One product in place of three must save more time than the launches of a retry that does nothing.
-MIN_HALF_PRODUCTS = 2**31
+# The cards that are slow in float64 have slower tensor cores too, so there it does so sooner.
+MIN_HALF_PRODUCTS, MIN_HALF_PRODUCTS_IF_SLOW = 2**31, 2**28
 # Up to this N²d for each multiprocessor, planes take less time than the two more launches of tiles.
 PLANE_PRODUCTS = 1_050_000
 # Past this N²d for each multiprocessor, a set's own call on tensor cores saves more than it costs.
@@ -82,10 +83,11 @@ class CudaBackend(NativeBackend):
             None if kernels.is_sm_75 else layer,
             kernels.multiprocessors,
         )
-        if not kernels.is_sm_75:
-            self.min_half_products = MIN_HALF_PRODUCTS
-        elif kernels.multiprocessors <= MOST_WITHOUT_TENSOR_CORES:
+        if kernels.is_sm_75 and kernels.multiprocessors <= MOST_WITHOUT_TENSOR_CORES:
             self.tensor_cores.verdict = False
+        else:
+            is_slow = kernels.float64_slowdown > 2
+            self.min_half_products = MIN_HALF_PRODUCTS_IF_SLOW if is_slow else MIN_HALF_PRODUCTS
         self.max_difference_rows = min(max(128, 2 * kernels.multiprocessors), MAX_DIFFERENCE_ROWS)
         self.max_plane_products = PLANE_PRODUCTS * kernels.multiprocessors
         self.max_set_products = SET_PRODUCTS * kernels.multiprocessors

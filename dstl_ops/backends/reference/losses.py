@@ -41,6 +41,8 @@ FAMILIES: dict[int, Callable[[Tensor, float, Kernel], Tensor]] = {
 BLOCK_ELEMENTS = 1 << 22
 # Up to this many blocks keep their terms for backward. More than that are computed again.
 KEPT_BLOCKS = 16
+# Rows this narrow often coincide, and a product would save nothing over their exact differences.
+MOST_DIFFERENCE_WIDTH = 2
 # A distance down to this fraction of the norms keeps nine digits, enough for a float32 result.
 CLOSE_IN_FLOAT32 = 1e-7
 
@@ -152,7 +154,7 @@ class Layer:
         )
         self.stack = self.z = stack = concatenate(domains).double()
         self.factor: Tensor | float = 1.0
-        self.takes_products, self.close_pairs = True, 0
+        self.takes_products, self.close_pairs = stack.shape[1] > MOST_DIFFERENCE_WIDTH, 0
         if not self.is_radial:
             self.bandwidth = self.z.new_full((), spec.bandwidth)
             return
@@ -191,7 +193,7 @@ class Layer:
         spec, (rows, width) = self.spec, self.z.shape
         is_smooth = spec.family in (constants.GAUSSIAN, constants.RATIONAL_QUADRATIC)
         is_wide = spec.bandwidth == constants.MEAN_BANDWIDTH and min(spec.scales) > 1e-2
-        if self.is_radial and not (is_smooth and is_wide):
+        if self.takes_products and self.is_radial and not (is_smooth and is_wide):
             self.takes_products = has_values(self.z)
             if self.takes_products:
                 with torch.no_grad():

@@ -13,7 +13,7 @@ namespace dstl::cuda {
 template <class F, int Edge>
 struct PanelProduct {
   using T = typename F::Scalar;
-  using Product = TileProduct<F, Edge, true>;
+  using Product = TileProduct<F, Edge, F::kHasFullPrecision>;  // a slab must fit into a tile
   static constexpr int kDepth = Product::kDepth, kSlabsPerTile = Edge / kDepth;
 
   using LeftSlab = typename Product::template SlabOf<false>;

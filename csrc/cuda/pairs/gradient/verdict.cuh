@@ -19,18 +19,23 @@ __global__ void __launch_bounds__(kThreads)
   const int rows = int(call.batch.total_rows()), width = int(call.batch.layer[l].width);
   const Team team = Team::covering(ceil_div(width, 4), kThreads);
   const bool has_gradient = call.batch.wants_gradient();
-  Measures sums{};
+  // In multiples of its unit the gradient's squares fit float32. An underflow asks for the retry.
+  const LayerConstants<T>& layer = call.constants->layer[l];
+  const T factor = 1 / greater(layer.gradient_unit, T(FLT_MIN));
+  Pack<T, kMeasures> own{};
   for (int i = blockIdx.x * team.teams() + team.index(); i < rows; i += gridDim.x * team.teams()) {
-    if (team.rank() == 0) sums[kNorms] += norms[i];
+    if (team.rank() == 0) own[kNorms] += norms[i];
     for (int k = 4 * team.rank(); has_gradient && k < width; k += 4 * team.size) {
-      // A square may be out of float32's range.
-      const Quad<double> wide = of_each(call.load_gradient(l, i, k), [](T x) { return double(x); });
-      sums[kSquares] += dot(wide, wide);
+      const Quad<T> gradient = call.load_gradient(l, i, k) * factor;
+      own[kSquares] += dot(gradient, gradient);
     }
   }
+  Team{kThreads}.reduce(own);
+  Measures sums{};
+  if (threadIdx.x == 0) sums = {own[kSquares], own[kNorms]};
   if (!grid_sums(sums, of_block, &call.counters->ticket, gridDim.x)) return;
-  const LayerConstants<T>& layer = call.constants->layer[l];
-  const double unit = layer.gradient_unit, rounded = has_gradient ? terms[l] * unit * unit : 0;
+  const double unit = layer.gradient_unit * factor,
+               rounded = has_gradient ? terms[l] * unit * unit : 0;
   if (!call.constants->gives_nan &&
       needs_full_products(layer, kHalfRounding, rounded, sums[kSquares], sums[kNorms] / rows))
     *call.plan.cancelled = true;

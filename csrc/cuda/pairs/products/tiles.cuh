@@ -9,12 +9,14 @@
 
 namespace dstl::cuda {
 
-// Large tiles take over once there are two for each multiprocessor. Wide rows count several times,
-// since their depth can be split and their gradient has more strips.
-inline bool suits_large_tiles(const Batch& batch, const Stream& stream) {
+// Large tiles take over once there are two for each multiprocessor, or one with 16-bit products,
+// which wait longer for their loads. Wide rows count several times, since their depth can be split
+// and their gradient has more strips.
+template <class F>
+bool suits_large_tiles(const Batch& batch, const Stream& stream) {
   const Index across = ceil_div(batch.total_rows(), kLargeTile), tiles = across * (across + 1) / 2;
   const Index copies = greater<Index>(1, lesser<Index>(batch.layer[0].width / 256, 4));
-  return tiles * copies >= 2 * stream.multiprocessors;
+  return tiles * copies >= (F::kHasFullPrecision ? 2 : 1) * stream.multiprocessors;
 }
 
 // The regions of a pass, for ProductSum.
