@@ -251,6 +251,14 @@ def test_compile_never_drops_a_second_derivative(device, op):
         torch.autograd.grad(loss + gradient.square().sum(), last)
 
 
+def test_a_decomposed_program_gives_a_bandwidth_its_gradient():
+    """Decomposing drops every `detach`."""
+    module = Apply(lambda x, y, bandwidth: dstl_ops.mk_mmd(x, y, fix_sigma=bandwidth))
+    inputs = *torch.randn(2, 9, 4), torch.tensor(3.0, requires_grad=True)
+    program = torch.export.export(module, inputs).run_decompositions().module()
+    assert_close(*[torch.autograd.grad(f(*inputs), inputs[2]) for f in (program, module)])
+
+
 @on(FAST)
 @pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
 def test_export(device, op, strict):

@@ -119,6 +119,8 @@ def _layer(api: ModuleType, case: Case, normal: _Normal, place: _Place) -> _Prob
     weights = {
         name: normal(*x.shape) / math.sqrt(x[0].numel()) for name, x in layer.named_parameters()
     }
+    if case.dtype.itemsize == 2:  # so that it does not matter which channel rounds to the max
+        weights["attention_weight"][:, 1] = 0
 
     def function(frames: Tensor, *values: Tensor) -> list[Tensor]:
         parameters = dict(zip(weights, values, strict=True))

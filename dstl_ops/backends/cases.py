@@ -58,6 +58,7 @@ _EVERYWHERE = [
     Case("lmmd", (150, 131, 70), collapsed=True, keywords=_LIVE_BANDWIDTH),
     Case("jmmd", (70, 61, 90), kernel=("RationalQuadratic", "median")),
     Case("mk_mmd", (70, 61, 2201), bfloat16, keywords={"estimator": "unbiased"}),
+    Case("lmmd", (50, 41, 1301), collapsed=True, kernel=("Laplace",)),
     # Tiles, and tiles so few and deep that several blocks or threads share each sum.
     Case("lmmd", _TILED, collapsed=True, keywords=_LIVE_BANDWIDTH),
     Case("jmmd", _TILED),

@@ -34,9 +34,7 @@ class Array:
         if rows.is_complex() or rows.shape[1] == 0:
             found = f"{rows.dtype} of the shape {list(rows.shape)}"
             raise ValueError(f"the reference needs real numbers in each row, but got {found}")
-        rows = rows.to(
-            accumulation_dtype(rows.dtype), copy=True, memory_format=torch.contiguous_format
-        )
+        rows = rows.new_empty(rows.shape, dtype=accumulation_dtype(rows.dtype)).copy_(rows)
         return cls(rows, rows[:0])
 
     @property

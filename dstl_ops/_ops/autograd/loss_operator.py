@@ -232,20 +232,17 @@ class _LossAndGradients(torch.autograd.Function):
             found[-1] = found[-1].sum_to_size(bandwidths[0].shape)
         if any(x is not None for x in seeds):
 
-            def along_seeds(inputs: list[Tensor]) -> Any:
-                rows, own = (
-                    inputs[: len(features)],
-                    Operands(*operands[:3], *inputs[len(features) :]),
-                )
+            def along_seeds(rows: Features, learnt: list[Tensor]) -> Any:
+                own = Operands(*operands[:3], *learnt)
                 first = torch.func.grad(lambda x: reference.discrepancy(ctx.problem, x, own).sum())
-                pairs = zip(
-                    _with_bandwidths(ctx.problem, rows, own, first(rows)), seeds, strict=True
-                )
+                outputs = _with_bandwidths(ctx.problem, rows, own, first(rows))
+                pairs = zip(outputs, seeds, strict=True)
                 return sum((y * seed).sum() for y, seed in pairs if seed is not None)
 
             # A narrower dtype would round the seeds, and the bandwidth's terms before they cancel.
-            wide = [x.double() for x in (*features, *bandwidths)]
-            found = list(map(torch.add, found, torch.func.grad(along_seeds)(wide)))
+            wide = [x.double() for x in features]
+            of_rows, of_bandwidths = torch.func.grad(along_seeds, (0, 1))(wide, bandwidths)
+            found = list(map(torch.add, found, [*of_rows, *of_bandwidths]))
         return *[None] * 4, found.pop() if bandwidths else None, *found
 
 

@@ -167,12 +167,8 @@ class _Discrepancy(torch.autograd.Function):
         gradients = ctx.gradients
         if gradients is None or torch.is_grad_enabled():
             # After the graph is freed, reading the saved tensors raises autograd's usual error.
-            return (
-                None,
-                None,
-                None,
-                *differentiable_backward(ctx.problem, *saved(ctx)[:2], upstream),
-            )
+            found = differentiable_backward(ctx.problem, *saved(ctx)[:2], upstream)
+            return None, None, None, *found
         if graph_is_kept() or type(upstream) is not Tensor or is_batched(upstream):
             gradients = [gradient * by_set(upstream) for gradient in gradients]
         else:

@@ -55,40 +55,45 @@ DSTL_DEVICE Pack<T, 2> first_rows(const Call<T>& call, int l, Index k) {
   return values;
 }
 
-// The sum of some values' offsets from `origin`, and that of their squares. Past `count` they
-// repeat the first.
-//
-// Most GPUs are 32 or 64 times as slow in float64. So a run is summed in its own precision about
-// its first value, where little cancels, and only the totals are moved to the origin.
+// The sum of some values' offsets from `origin`, and that of their squares.
 template <class T, int Run>
-DSTL_DEVICE Pack<double, 2> sum_run(const Pack<T, Run>& x, int count, T origin) {
-  T sum = 0, squares = 0;
+DSTL_DEVICE Pack<double, 2> sum_in_float64(const Pack<T, Run>& x, T origin) {
+  Pack<double, 2> sums{};
+  DSTL_UNROLL
+  for (int r = 0; r < Run; ++r) {
+    const double offset = double(x[r]) - origin;
+    sums += {offset, offset * offset};
+  }
+  return sums;
+}
+
+// The same for the first `count`, since most GPUs are 32 or 64 times as slow in float64. The run is
+// summed in float32 about its first value, where little cancels, and its totals are then moved.
+template <int Run>
+DSTL_DEVICE Pack<double, 2> sum_in_float32(Pack<float, Run> x, int count, float origin) {
+  float sum = 0, squares = 0;
   bool is_constant = true;
   DSTL_UNROLL
   for (int r = 1; r < Run; ++r) {
-    const T offset = x[r] - x[0];
+    if (r >= count) x[r] = x[0];
+    const float offset = x[r] - x[0];
     sum += offset, squares += offset * offset, is_constant &= offset == 0;
   }
   Pack<double, 2> own{sum, squares};
-  if (sizeof(T) == 4 && !is_constant && !(squares > T(0x1p-80) && squares < T(HUGE_VAL))) {
-    own = {};  // the squares have left float32's range
-    DSTL_UNROLL
-    for (int r = 1; r < Run; ++r) {
-      const double offset = double(x[r]) - x[0];
-      own += {offset, offset * offset};
-    }
-  }
+  const bool is_in_range = is_constant || (squares > 0x1p-80f && squares < HUGE_VALF);
+  if (!is_in_range) own = sum_in_float64(x, x[0]);
   const double first = double(x[0]) - origin, total = own[0] + count * first;
   return {total, own[1] + first * (own[0] + total)};
 }
 
+// A thread has so many loads in flight from each domain. Only long runs are summed in float32.
+constexpr int kShortRun = 4, kLongRun = 8;
+
 // This thread's part of the sums of feature k.
-template <class T>
-DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pack<T, 2>& origin,
-                                   const MomentsPlan& plan, int split) {
-  constexpr int kRun = 32 / sizeof(T);  // loads in flight from each domain
+template <int Run, class T>
+DSTL_DEVICE OffsetSums sum_runs(const Call<T>& call, int l, Index k, const Pack<T, 2>& origin,
+                                int first, int step) {
   const FeaturePair& layer = call.batch.layer[l];
-  const int first = split * plan.row_step() + plan.own_row(), step = plan.splits * plan.row_step();
   const int rows[] = {int(call.batch.rows[kSource]), int(call.batch.rows[kTarget])};
   const int end = k < layer.width ? greater(rows[kSource], rows[kTarget]) : 0;
   OffsetSums sums{};
@@ -97,26 +102,37 @@ DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pa
     decltype(type) at[] = {decltype(type)(layer.features[kSource]) + start,
                            decltype(type)(layer.features[kTarget]) + start};
     DSTL_NO_UNROLL
-    for (int i = first; i < end; i += kRun * step) {
-      Pack<T, kRun> x[2] = {};
+    for (int i = first; i < end; i += Run * step) {
+      Pack<T, Run> x[2];
       int count[2] = {};
       DSTL_UNROLL
-      for (int r = 0; r < 2 * kRun; ++r) {
-        if (i + r / 2 * step < rows[r % 2]) x[r % 2][r / 2] = widen(*at[r % 2]), ++count[r % 2];
-        at[r % 2] += stride;
+      for (int r = 0; r < 2 * Run; ++r) {
+        const bool is_row = i + r / 2 * step < rows[r % 2];
+        x[r % 2][r / 2] = is_row ? T(widen(*at[r % 2])) : origin[r % 2];
+        at[r % 2] += stride, count[r % 2] += is_row;
       }
       DSTL_UNROLL
       for (int domain = kSource; domain <= kTarget; ++domain) {
-        if (count[domain] == 0) continue;
-        DSTL_UNROLL
-        for (int r = 1; r < kRun; ++r)
-          if (r >= count[domain]) x[domain][r] = x[domain][0];
-        const Pack<double, 2> run = sum_run(x[domain], count[domain], origin[domain]);
+        Pack<double, 2> run;
+        if constexpr (Run == kLongRun)
+          run = sum_in_float32(x[domain], count[domain], origin[domain]);
+        else
+          run = sum_in_float64(x[domain], origin[domain]);
         sums[domain] += run[0], sums[2 + domain] += run[1];
       }
     }
   });
   return sums;
+}
+
+template <class T>
+DSTL_DEVICE OffsetSums sum_offsets(const Call<T>& call, int l, Index k, const Pack<T, 2>& origin,
+                                   const MomentsPlan& plan, int split) {
+  const int first = split * plan.row_step() + plan.own_row(), step = plan.splits * plan.row_step();
+  if constexpr (sizeof(T) == 4)
+    if (call.batch.total_rows() > 2 * kShortRun * step)
+      return sum_runs<kLongRun>(call, l, k, origin, first, step);
+  return sum_runs<kShortRun * 4 / sizeof(T)>(call, l, k, origin, first, step);
 }
 
 // The whole block brings its parts, and its first threads get the sums of the band's features.
