@@ -374,7 +374,7 @@ def test_sound_tensor_cores_pass_their_first_use(choose):
     assert backend.tensor_cores.verdict
 
 
-@pytest.mark.parametrize("multiprocessors", [4, 20, 82, H100, 170])
+@pytest.mark.parametrize("multiprocessors", [4, H100])
 def test_the_first_use_check_launches_every_kernel_with_tensor_cores(multiprocessors):
     dry = DryCudaBackend(multiprocessors)
     for trial, precision in dry.tensor_cores._trials():

@@ -62,6 +62,12 @@ def test_routes(route, op):
         (334474049767, "lmmd", "reference", "eager"),
         # The only rows that count coincide, so the gradient is exactly 0.
         (230716024496, "lmmd", "reference", "vmap"),
+        # A large ensemble's fair score, whose pair weights do not sum to 0.
+        (501059197924, "energy_score", "reference", "eager"),
+        # A learnt bandwidth whose gradient comes from one of several tight clusters.
+        (501059190560, "jmmd", "cpu-avx2", "eager"),
+        # Bfloat16 frames that are shorter than the stride, step by step.
+        (501059199758, "layer", "interpreted", "eager"),
         # Learnt weights of two rows, on which the unbiased estimate's own term does not depend.
         (200353920111, "mk_mmd", "emulated", "eager"),
     ],

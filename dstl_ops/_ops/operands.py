@@ -107,29 +107,19 @@ def bandwidth_gradient(
             continue
         own = slice(2 * layer, 2 * layer + 2)
         sides = [x.to(gradients[0].dtype) for x in features[own]]
-        centre = _near_the_rows([x.detach() for x in sides], mask)
-        offsets = [x - centre for x in sides]
         if mask is not None:  # a masked row may hold anything
             counts = mask[..., None].split([x.shape[1] for x in sides], 1)
-            offsets = [torch.where(y, x, 0) for x, y in zip(offsets, counts, strict=True)]
-        source, target = [
-            (x * y).sum((-2, -1)) for x, y in zip(offsets, gradients[own], strict=True)
-        ]
+            sides = [torch.where(y, x, 0) for x, y in zip(sides, counts, strict=True)]
+        centre = _centre_of_gradient(sides, gradients[own])
+        pairs = zip(sides, gradients[own], strict=True)
+        source, target = [((x - centre) * gradient).sum((-2, -1)) for x, gradient in pairs]
         found.append((source.double() + target) / (-2 * bandwidths[layer]))
     return found[0][:, None, None] if has_sets else torch.stack(found)
 
 
-def _near_the_rows(sides: Features, mask: Tensor | None) -> Tensor:
-    """Any point serves as the centre, and one near the rows does not cancel.
-
-    This median of the first, the middle and the last stays there, whatever an outlier does.
-    """
-    rows = torch.cat(list(sides), -2)
-    if mask is None:
-        a, b, c = [rows.select(-2, i).unsqueeze(-2) for i in (0, rows.shape[-2] // 2, -1)]
-    else:
-        ranks = mask.cumsum(1)
-        count = ranks[:, -1:]
-        places = [(ranks >= x).int().argmax(1) for x in (1, count // 2 + 1, count)]
-        a, b, c = [rows.gather(1, x[:, None, None].expand_as(rows[:, :1])) for x in places]
-    return torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
+def _centre_of_gradient(sides: Features, gradients: Sequence[Tensor]) -> Tensor:
+    """Any point serves as the centre. The sum cancels least about the rows that move most."""
+    (x, y), (a, b) = [z.detach() for z in sides], [z.detach().abs() for z in gradients]
+    moment = (a * x).sum(-2, keepdim=True) + (b * y).sum(-2, keepdim=True)
+    mass = a.sum(-2, keepdim=True) + b.sum(-2, keepdim=True)
+    return torch.where(mass > 0, moment / mass, 0)

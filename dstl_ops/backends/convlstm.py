@@ -132,14 +132,20 @@ def backward(
     return [gradient.contiguous() for gradient in gradients]
 
 
-def _pad_for_even_kernel(signal: Tensor, weight: Tensor) -> tuple[Tensor, int]:
-    """Torch pads both ends alike, so an even kernel's extra zero is added by hand."""
+def _pad_by_hand(signal: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, int]:
+    """Returns the padding that is left to torch, which pads both ends alike.
+
+    So an even kernel's extra zero is added here. So are all zeros if the signal lasts only one
+    stride, where torch's bfloat16 convolution on a CPU gives the weight a wrong gradient.
+    """
     taps = weight.shape[2]
+    if signal.shape[2] <= stride:
+        return pad(signal, ((taps - 1) // 2, taps // 2)), 0
     return signal if taps % 2 else pad(signal, (0, 1)), (taps - 1) // 2
 
 
 def _convolve(signal: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    signal, padding = _pad_for_even_kernel(signal, weight)
+    signal, padding = _pad_by_hand(signal, weight, stride)
     return conv1d(signal, weight, bias, stride, padding)
 
 
@@ -147,7 +153,8 @@ def _convolve_backward(
     upstream: Tensor, signal: Tensor, weight: Tensor, stride: int, of_signal: bool, of_bias: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the signal, the weight and the bias. One that is not asked for is None."""
-    padded, padding = _pad_for_even_kernel(signal, weight)
+    padded, padding = _pad_by_hand(signal, weight, stride)
     settings = [len(weight)], [stride], [padding], [1], False, [0], 1, [of_signal, True, of_bias]
     first, *rest = torch.ops.aten.convolution_backward.default(upstream, padded, weight, *settings)
-    return first[..., : signal.shape[2]] if of_signal else first, rest[0], rest[1]
+    start = (weight.shape[2] - 1) // 2 - padding
+    return first.narrow(2, start, signal.shape[2]) if of_signal else first, rest[0], rest[1]

@@ -76,9 +76,11 @@ def mmd(problem: Problem, features: Features, operands: Operands, dtype: torch.d
     blocks = row_blocks(n + m, sum([layer.choose_form() for layer in layers]))
 
     # Pair weights sum to 0, so a constant may be taken from K. Equal rows then give exactly 0.
-    # Learnt weights come as a layer that is not radial, and every pair then weighs 1.
+    # They do not with learnt weights, which come as a layer that is not radial. Nor do they in the
+    # fair energy score, whose one observation has no pair of its own.
     with torch.no_grad():
         shift = reduce(torch.mul, [x.kernel(x.between(0, 1)) * x.is_radial for x in layers])
+        shift = shift if problem.pairs == ALL_PAIRS or m > 1 else torch.zeros_like(shift)
 
     def block(rows: slice) -> Tensor:
         # Pairs above the diagonal count twice. Each block is then smaller than the last and fits
