@@ -91,9 +91,8 @@ class KernelSums:
         sums, form = self.of_tested(), QuadraticForm.of(*self.tested.rows())
         totals = np.einsum("kab->k", sums) if self.bins.gaps else self.totals
         found = select_host(self.device).sum_labellings(labellings, sums, form.centre, linear)
-        return form.factor * found[: len(sums)] + form.of_total * totals[:, None], found[
-            len(sums) :
-        ]
+        quadratic, linear_forms = found[: len(sums)], found[len(sums) :]
+        return form.factor * quadratic + form.of_total * totals[:, None], linear_forms
 
     def statistic_of_all_rows(self) -> float:
         """Of the first kernel and the real labelling, with the gaps."""

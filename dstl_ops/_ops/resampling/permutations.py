@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.constants import MOST_MOVING_BINS
+from ...backends.reference.labellings import Floats as Floats
 from ...backends.reference.labellings import Labellings
 
-Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 # The smaller sample is cut into about this many bins, which costs next to none of the power.
